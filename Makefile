@@ -1,0 +1,34 @@
+# PYTHON=/path/to/python3.12 picks the interpreter. LAB_ARGS goes to JupyterLab, ARGS to pytest.
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+RUN := $(VENV)/bin/python -m
+# Jupyter refuses to start as root, which is the only user in many containers.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+
+.PHONY: help setup lab test lint notebooks
+
+help:
+	@echo "make lab        open the notebooks in JupyterLab"
+	@echo "make test       run ruff, mypy, the tests and every notebook"
+	@echo "make setup      only install, into $(VENV); the others do this when needed"
+	@echo "make lint       run ruff and mypy"
+	@echo "make notebooks  run the notebooks again, and save their outputs and text twins"
+
+setup:
+	@python=$$(PYTHON="$(PYTHON)" sh scripts/find_python.sh) && "$$python" scripts/setup_env.py
+
+lab: setup
+	$(RUN) jupyterlab $(AS_ROOT) --ServerApp.root_dir=. \
+		--LabApp.default_url=/lab/tree/notebooks/01_sample_dit.ipynb $(LAB_ARGS)
+
+lint: setup
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+# The committed outputs are those of the mini profile.
+test: lint
+	DITLAB_PROFILE=mini $(RUN) pytest --nbval $(ARGS)
+
+notebooks: setup
+	$(VENV)/bin/python scripts/refresh_notebooks.py $(ARGS)

@@ -1,0 +1,35 @@
+"""Checks on numeric arguments, so that all of them fail in the same words."""
+
+import math
+from numbers import Real
+from typing import Any
+
+
+def _plain(value: Any) -> Any:
+    """Turn a NumPy or torch scalar into a Python one."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def finite_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
+    return float(value)
+
+
+def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    value = _plain(value)
+    is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
+    if not is_whole or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number {_span(low, high)}, not {value!r}.")
+    return int(value)
+
+
+def seed_number(value: Any) -> int:
+    return whole_number("seed", value, -(2**63), 2**64 - 1)
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

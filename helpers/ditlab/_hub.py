@@ -1,0 +1,121 @@
+"""Turn a model's name, Hub id or path into a local path, downloading only what is missing."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from ditlab._folders import (
+    CONFIG,
+    PIPELINE_INDEX,
+    WEIGHT_FILES,
+    model_folder,
+    shard_names,
+    weight_files,
+)
+from ditlab._paths import PathLike
+
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json")
+_TIMEOUT_SECONDS = 15
+
+
+def locate(source: PathLike, part: str, names: Mapping[str, str | Path]) -> Path:
+    """Return the file or folder of a source. `part` is the model's subfolder in a pipeline."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise ValueError(f"source must be one of {list(names)}, a Hub id or a path: {source!r}.")
+    if isinstance(source, str):
+        source = names.get(source.strip().lower(), source)
+    path = Path(source).expanduser()
+    if path.exists():
+        return path
+    if isinstance(source, str) and _is_hub_id(source):
+        return _from_cache(source, part) or _download_model(source, part)
+    raise FileNotFoundError(
+        f"There is no file or folder at {path.absolute()}. Check the path, or pass one of "
+        f"{list(names)} or a Hub id such as 'owner/name'."
+    )
+
+
+def _is_hub_id(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII)) and not text.lower().endswith(
+        _FILE_SUFFIXES
+    )
+
+
+def _from_cache(repo: str, part: str) -> Path | None:
+    """Return the cached copy if it is complete. Asks no server, so it is quick when offline."""
+    for name, depth in ((f"{part}/{CONFIG}", 1), (CONFIG, 0)):
+        with suppress(FileNotFoundError, errors.HFValidationError):
+            config = huggingface_hub.try_to_load_from_cache(repo, name)
+            if isinstance(config, str):
+                root = Path(config).parents[depth]
+                weight_files(model_folder(root, part))
+                return root
+    return None
+
+
+def _download_model(repo: str, part: str) -> Path:
+    try:
+        # This request has a time-out and no retries, so that a dead network is reported quickly.
+        huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
+        root = _download_files(repo, huggingface_hub.resolve_revision(repo), part)
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        raise _explain(error, repo) from error
+    if root is None:
+        raise FileNotFoundError(
+            f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
+            "If it holds a single checkpoint, download that and pass its path."
+        )
+    return root
+
+
+def _download_files(repo: str, revision: str, part: str) -> Path | None:
+    """Download one model file by file, which spares a pipeline's other parts."""
+
+    def download(name: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+        except errors.EntryNotFoundError as error:
+            if _status(error) == 404:
+                return None
+            raise
+
+    for prefix in (f"{part}/", ""):
+        if (config := download(prefix + CONFIG)) is None:
+            continue
+        if prefix:
+            download(PIPELINE_INDEX)
+        for name in WEIGHT_FILES:
+            if weights := download(prefix + name):
+                for shard in shard_names(weights) if weights.suffix == ".json" else ():
+                    download(prefix + shard)
+                return config.parents[1 if prefix else 0]
+    return None
+
+
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
+
+
+def _explain(error: Exception, repo: str) -> OSError:
+    if isinstance(error, errors.GatedRepoError) or _status(error) == 403:
+        return PermissionError(
+            f"The Hub refused access to {repo}. If it is gated, accept its terms at "
+            f"https://huggingface.co/{repo}, then run `hf auth login` or set HF_TOKEN. "
+            "Otherwise a proxy may block it: pass the path of a local copy."
+        )
+    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
+        return FileNotFoundError(
+            f"{repo!r} is neither a local path nor a public model on the Hub. Check the "
+            "spelling; for a private model, run `hf auth login`."
+        )
+    return OSError(
+        f"Could not download {repo}, and it is not cached. Check the network connection, the "
+        "free disk space and that HF_HUB_OFFLINE is unset, then try again; or pass the path of "
+        f"a local copy. The cause: {error.__cause__ or error}"
+    )

@@ -1,0 +1,202 @@
+"""Load a DiT from any of the forms in which people keep one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiTTransformer2DModel
+
+from ditlab._checks import whole_number
+from ditlab._folders import CONFIG, PIPELINE_INDEX, WEIGHT_FILES, model_folder, weight_files
+from ditlab._hub import locate
+from ditlab._layout import Weights, count_blocks, to_diffusers
+from ditlab._model import CLASS_NAMES_KEY, Sizes, empty_dit, fill
+from ditlab._paths import PathLike, data_path
+from ditlab._runtime import pick_device, pick_dtype
+from ditlab._weights import read_file, read_json
+
+_NAMED: dict[str, str | Path] = {
+    "mini": data_path("mini_dit/model.safetensors"),
+    "xl-256": "facebook/DiT-XL-2-256",
+    "xl-512": "facebook/DiT-XL-2-512",
+}
+_HEADS_BY_WIDTH = {384: 6, 768: 12, 1024: 16, 1152: 16}  # the paper's S, B, L and XL
+_WRAPPERS = ("module", "_orig_mod")  # left in keys by DistributedDataParallel and torch.compile
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Weights in diffusers' layout, and what their source says beyond their shapes."""
+
+    weights: Weights
+    latent_size: int
+    num_heads: int | None
+    class_names: Mapping[str, str] | list[str] | None
+    positions: torch.Tensor | None
+
+
+def load_dit(
+    source: PathLike = "mini",
+    *,
+    num_heads: int | None = None,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> DiTTransformer2DModel:
+    """Return a diffusers DiT, in eval mode, that computes what the official model computes.
+
+    Args:
+        source: "mini", "xl-256", "xl-512", a Hub id, a diffusers folder or a checkpoint file.
+        num_heads: needed only where the source does not say, and the width is not a standard one.
+        device: by default the first there is of CUDA, MPS and CPU.
+        dtype: by default float32, whatever the file holds.
+    """
+    device, dtype = pick_device(device), pick_dtype(dtype)
+    path = locate(source, "transformer", _NAMED)
+    if path.is_dir():
+        folder = model_folder(path, "transformer")
+        stored = _read_diffusers(folder, weight_files(folder))
+    elif path.name in WEIGHT_FILES and path.suffix != ".json" and path.with_name(CONFIG).is_file():
+        stored = _read_diffusers(path.parent, [path])
+    else:
+        stored = _read_checkpoint(path)
+    sizes = _sizes(stored, num_heads, path)
+    model = empty_dit(sizes, _names(stored.class_names, sizes.num_classes))
+    _check_fit(model, stored.weights, path)
+    _use_positions(model, stored.positions, path)
+    return fill(model, stored.weights, device, dtype)
+
+
+def _not_a_dit(path: Path, reason: str) -> ValueError:
+    return ValueError(
+        f"{path} does not hold a class-conditional DiT: {reason}. Pass a DiT checkpoint or "
+        "diffusers folder, or one of 'mini', 'xl-256' and 'xl-512'."
+    )
+
+
+def _tensors(content: Any, path: Path) -> Weights:
+    """Pick the weights out of a file's content, preferring a training run's average."""
+    if not isinstance(content, Mapping):
+        raise _not_a_dit(path, f"it holds a {type(content).__name__}, not a state dict")
+    for key in ("ema", "model", "state_dict"):
+        if isinstance(content.get(key), Mapping):
+            return _tensors(content[key], path)
+    return {
+        ".".join(part for part in str(key).split(".") if part not in _WRAPPERS): value
+        for key, value in content.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def _read_checkpoint(path: Path) -> _Stored:
+    content = read_file(path)
+    weights = _tensors(content, path)
+    if "pos_embed.proj.weight" in weights and "proj_out_1.weight" in weights:
+        raise ValueError(
+            f"{path} holds diffusers weights, which do not reveal the picture size. "
+            f"Pass the folder that save_pretrained wrote, with its {CONFIG}."
+        )
+    positions, patches = weights.pop("pos_embed", None), weights.get("x_embedder.proj.weight")
+    if positions is None or patches is None or positions.ndim != 3 or patches.ndim != 4:
+        raise _not_a_dit(path, f"it lacks pos_embed or x_embedder, and has {list(weights)[:3]}")
+    return _Stored(
+        weights=to_diffusers(weights),
+        latent_size=math.isqrt(positions.shape[1]) * patches.shape[-1],
+        num_heads=content.get("num_heads"),
+        class_names=content.get("class_names"),
+        positions=positions,
+    )
+
+
+def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
+    config = read_json(folder / CONFIG)
+    kind = config.get("_class_name")
+    is_legacy = kind == "Transformer2DModel" and config.get("norm_type") == "ada_norm_zero"
+    if kind != "DiTTransformer2DModel" and not is_legacy:
+        raise _not_a_dit(folder, f"its config describes a {kind or config.get('model_type')}")
+    if config.get("activation_fn", "gelu-approximate") != "gelu-approximate":
+        raise _not_a_dit(folder, f"its activation is {config['activation_fn']}, not tanh GELU")
+    names, index = config.get(CLASS_NAMES_KEY), folder.absolute().parent / PIPELINE_INDEX
+    if folder.absolute().name == "transformer" and index.is_file():
+        names = read_json(index).get("id2label") or names
+    weights: Weights = {}
+    for file in files:
+        weights |= _tensors(read_file(file), file)
+    return _Stored(
+        weights=weights,
+        latent_size=config.get("sample_size", 32),  # the defaults are diffusers' own
+        num_heads=config.get("num_attention_heads", 16),
+        class_names=names,
+        positions=weights.pop("pos_embed.pos_embed", None),
+    )
+
+
+def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> Sizes:
+    def rows(key: str) -> int:
+        if key not in stored.weights or stored.weights[key].ndim < 2:
+            raise _not_a_dit(path, f"it lacks the counterpart of {key}")
+        return len(stored.weights[key])
+
+    width = rows("pos_embed.proj.weight")
+    patches = stored.weights["pos_embed.proj.weight"].shape
+    block = "transformer_blocks.0."
+    return Sizes(
+        width=width,
+        depth=count_blocks(stored.weights),
+        mlp_width=rows(block + "ff.net.0.proj.weight"),
+        latent_size=stored.latent_size,
+        patch_size=patches[-1],
+        in_channels=patches[1],
+        out_channels=rows("proj_out_2.weight") // patches[-1] ** 2,
+        # The table's last row stands for "no class".
+        num_classes=rows(block + "norm1.emb.class_embedder.embedding_table.weight") - 1,
+        num_heads=_heads(width, num_heads, stored.num_heads, path),
+    )
+
+
+def _heads(width: int, asked: int | None, stated: int | None, path: Path) -> int:
+    if asked is not None:
+        asked = whole_number("num_heads", asked, 1)
+        if stated not in (None, asked) and width % asked == 0:
+            raise ValueError(f"{path} has {stated} heads, not {asked}. Leave num_heads out.")
+    heads = asked or stated or _HEADS_BY_WIDTH.get(width)
+    if heads is None:
+        raise ValueError(
+            f"{path} does not record its head count, and its width, {width}, is not a standard "
+            "one. Pass the count it was trained with: load_dit(..., num_heads=...)."
+        )
+    return heads
+
+
+def _names(names: Mapping[str, str] | list[str] | None, count: int) -> list[str] | None:
+    if isinstance(names, Mapping):
+        return [names.get(str(number), str(number)) for number in range(count)]
+    return names if names is not None and len(names) == count else None
+
+
+def _check_fit(model: DiTTransformer2DModel, weights: Weights, path: Path) -> None:
+    expected = {name: parameter.shape for name, parameter in model.named_parameters()}
+    found = {name: tensor.shape for name, tensor in weights.items()}
+    problems = {
+        "lacks": expected.keys() - found.keys(),
+        "also has": found.keys() - expected.keys(),
+        "has the wrong shape for": {k for k in expected.keys() & found if expected[k] != found[k]},
+        "has no floats in": {k for k, v in weights.items() if not v.is_floating_point()},
+    }
+    for problem, keys in problems.items():
+        if keys:
+            raise _not_a_dit(path, f"it {problem} {min(keys)} ({len(keys)} such in all)")
+
+
+def _use_positions(model: DiTTransformer2DModel, table: torch.Tensor | None, path: Path) -> None:
+    """Follow the official code in using the file's table, if it is not the usual one."""
+    usual = model.pos_embed.pos_embed
+    if table is None:
+        return
+    if table.shape != usual.shape:
+        raise _not_a_dit(path, f"its pos_embed is {tuple(table.shape)}, not {tuple(usual.shape)}")
+    if (table.float() - usual).abs().max() > 0.005:  # more than rounding to bfloat16
+        usual.copy_(table)
+        model.pos_embed.register_buffer("pos_embed", usual)  # now save_pretrained keeps it

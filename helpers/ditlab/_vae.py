@@ -1,0 +1,128 @@
+"""The VAE, which turns pictures into latents and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKL
+from PIL import Image
+
+from ditlab._folders import CONFIG, model_folder, weight_files
+from ditlab._hub import locate
+from ditlab._paths import PathLike
+from ditlab._progress import progress_bar
+from ditlab._runtime import pick_device, pick_dtype
+from ditlab._weights import read_file, read_json
+
+_NAMED: dict[str, str | Path] = {
+    "ema": "stabilityai/sd-vae-ft-ema",
+    "mse": "stabilityai/sd-vae-ft-mse",
+}
+# The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
+# picture if that is larger.
+_PIXELS_PER_CALL = 256 * 256
+
+
+def load_vae(
+    source: PathLike = "ema",
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> AutoencoderKL:
+    """Return a VAE in eval mode. `source` is "ema", "mse", a Hub id or a diffusers folder."""
+    device, dtype = pick_device(device), pick_dtype(dtype)
+    path = locate(source, "vae", _NAMED)
+    if not path.is_dir():
+        raise ValueError(f"{path} is a file. Pass the VAE's folder, with its {CONFIG}.")
+    folder = model_folder(path, "vae")
+    kind = read_json(folder / CONFIG).get("_class_name")
+    if kind != "AutoencoderKL":
+        raise ValueError(f"{folder} holds a {kind}, not an AutoencoderKL. Pass 'ema' or 'mse'.")
+    files = weight_files(folder)
+    for file in files:  # for its errors, which name the cause where diffusers' do not
+        read_file(file)
+    first = files[0]
+    vae, report = AutoencoderKL.from_pretrained(
+        folder,
+        torch_dtype=dtype,
+        use_safetensors=first.suffix == ".safetensors",
+        variant=first.suffixes[0][1:] if len(first.suffixes) > 1 else None,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:
+        raise ValueError(f"{first} is not this VAE's weights: it lacks {missing[0]}. Replace it.")
+    return vae.to(device).eval()
+
+
+@torch.no_grad()
+def decode(
+    vae: AutoencoderKL, latents: torch.Tensor, *, progress: bool = True
+) -> list[Image.Image]:
+    """Return the pictures of latents (n, 4, h, w), a few at a time so that memory is bounded."""
+    latents = torch.as_tensor(latents)
+    latents = latents[None] if latents.ndim == 3 else latents
+    channels = vae.config.latent_channels
+    if latents.ndim != 4 or latents.shape[1] != channels:
+        raise ValueError(
+            f"This VAE decodes latents of shape (n, {channels}, h, w), not "
+            f"{tuple(latents.shape)}. Pass what sample_latents returned."
+        )
+    if not latents.isfinite().all():
+        raise ValueError("The latents hold NaN or infinity. Sample them again, in float32.")
+    count = _pictures_per_call(latents.shape[2] * latents.shape[3] * _stride(vae) ** 2)
+    pictures: list[Image.Image] = []
+    with progress_bar("Decoding", len(latents), progress) as bar:
+        for start in range(0, len(latents), count):
+            chunk = latents[start : start + count].float() / vae.config.scaling_factor
+            chunk = (chunk + (vae.config.shift_factor or 0)).to(vae.device, vae.dtype)
+            pixels = _finite(vae.decode(chunk).sample)
+            levels = ((pixels + 1) * 127.5).round().clamp(0, 255).byte()
+            pictures += [Image.fromarray(one.permute(1, 2, 0).numpy()) for one in levels]
+            bar.update(len(chunk))
+    return pictures
+
+
+@torch.no_grad()
+def encode(
+    vae: AutoencoderKL, pictures: Sequence[Image.Image], *, progress: bool = True
+) -> torch.Tensor:
+    """Return float32 latents (n, 4, h / 8, w / 8) of RGB pictures of one size, on the CPU.
+
+    They are the means of the VAE's posterior, scaled as a DiT expects.
+    """
+    kinds = {(picture.mode, picture.size) for picture in pictures}
+    mode, (width, height) = min(kinds, default=("", (0, 0)))
+    if len(kinds) != 1 or mode != "RGB" or width % _stride(vae) or height % _stride(vae):
+        raise ValueError(
+            f"encode needs RGB pictures of one size, with sides that are multiples of "
+            f"{_stride(vae)}, not {sorted(kinds)[:4]}. ditlab.training.read_folder makes them."
+        )
+    count = _pictures_per_call(width * height)
+    latents = []
+    with progress_bar("Encoding", len(pictures), progress) as bar:
+        for start in range(0, len(pictures), count):
+            levels = np.stack([np.asarray(one) for one in pictures[start : start + count]])
+            pixels = torch.from_numpy(levels).permute(0, 3, 1, 2) / 127.5 - 1
+            latents.append(_finite(vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist.mean))
+            bar.update(len(pixels))
+    return (
+        (torch.cat(latents) - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
+    ).contiguous()
+
+
+def _stride(vae: AutoencoderKL) -> int:
+    return 2 ** (len(vae.config.block_out_channels) - 1)
+
+
+def _pictures_per_call(pixels: int) -> int:
+    return max(1, _PIXELS_PER_CALL // pixels)
+
+
+def _finite(output: torch.Tensor) -> torch.Tensor:
+    if not output.isfinite().all():
+        raise ValueError(
+            f"The VAE's output turned to NaN or infinity in {output.dtype}. "
+            "Load it with dtype=torch.float32, and check that its input is of ordinary size."
+        )
+    return output.float().cpu()

@@ -1,0 +1,101 @@
+"""Read a weights file without trusting it, and say what is wrong with one that cannot be read."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+# Marks ditlab's own checkpoints. Every earlier version must stay readable.
+FORMAT_KEY = "ditlab_format"
+FORMAT_VERSION = 1
+
+_AGAIN = "Download or copy it again."
+
+
+def read_file(path: Path, *, mmap: bool = True) -> Any:
+    """Return what a torch or safetensors file holds, going by its content and not its name.
+
+    ditlab's notes in a safetensors header come back beside the tensors, as in a checkpoint.
+    """
+    start = _first_bytes(path)
+    content = _read_safetensors(path) if start[8:9] == b"{" else _read_torch(path, start, mmap)
+    version = content.get(FORMAT_KEY, 1) if isinstance(content, dict) else 1
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has checkpoint format {version}, and this ditlab reads up to format "
+            f"{FORMAT_VERSION}. Upgrade ditlab."
+        )
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    _first_bytes(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is cut off or is not JSON ({error}). {_AGAIN}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is not a diffusers config. {_AGAIN}")
+    return content
+
+
+def _first_bytes(path: Path) -> bytes:
+    """Return the start of a file, after ruling out what failed downloads leave behind."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    if not start:
+        raise ValueError(f"{path} is empty. {_AGAIN}")
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        raise ValueError(
+            f"{path} is a Git LFS pointer, not the file it stands for. "
+            "Run `git lfs install` and `git lfs pull` in its repository."
+        )
+    if re.match(rb"<(!doctype|!--|html|head|body|\?xml)", text):
+        raise ValueError(
+            f"{path} is an HTML page, probably a log-in or error page saved by a download. "
+            "Download the file itself from its direct link."
+        )
+    return start
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            notes = json.loads((file.metadata() or {}).get("ditlab", "{}"))
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} is cut off or damaged ({error}). {_AGAIN}") from error
+    return {**notes, "model": tensors} if notes else tensors
+
+
+def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
+    is_zip = start.startswith(b"PK")
+    if is_zip and not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is cut off or damaged. {_AGAIN}")
+    try:
+        # The official training script saves its arguments too. No other class gets in.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap and is_zip)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged pickle can raise almost anything
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        newer_pickle = start[:1] == b"\x80" and start[1:2] in (b"\x04", b"\x05")
+        if isinstance(error, pickle.UnpicklingError) and (code or newer_pickle):
+            # Not chained: torch's own message suggests turning the protection off.
+            raise ValueError(
+                f"{path} is a pickle that {f'holds code ({code[1]})' if code else 'may hold code'}"
+                ", which ditlab never runs. Ask its author for a plain state dict or .safetensors."
+            ) from None
+        raise ValueError(
+            f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN}"
+        ) from None

@@ -1,0 +1,74 @@
+"""Get the official DiT code, which is CC-BY-NC and therefore never ships with ditlab."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from ditlab._paths import atomic, cache_path
+
+__all__ = ["COMMIT", "URL", "clone"]
+
+URL = "https://github.com/facebookresearch/DiT.git"
+COMMIT = "ed81ce2229091fd4ecc9a223645f95cf379d582b"
+
+_TIMEOUT_SECONDS = 180
+
+
+def clone() -> Path:
+    """Return a checkout of the official code at `COMMIT`, cloning it into the cache if need be.
+
+    DITLAB_DIT_REPO names another address, or a local git repository, which is only read. Raises
+    OSError if the code cannot be had.
+    """
+    folder = cache_path(f"DiT-{COMMIT[:7]}").absolute()
+    if not shutil.which("git"):
+        raise OSError("Cloning the official code needs git. Install it from https://git-scm.com.")
+    if not folder.exists():
+        _clone_into(folder, os.environ.get("DITLAB_DIT_REPO", "").strip() or URL)
+    try:
+        where = (f"--git-dir={folder / '.git'}", f"--work-tree={folder}")
+        changed = _git("-C", folder, *where, "diff", "--name-only", COMMIT, "--", "*.py").split()
+    except OSError as error:
+        raise OSError(
+            f"{folder} is not a whole clone ({error}). Delete it to clone anew."
+        ) from None
+    if changed:
+        raise OSError(
+            f"The clone in {folder} differs from commit {COMMIT[:7]} in {', '.join(changed)}. "
+            "Move the folder elsewhere to keep your changes, and it will be cloned anew."
+        )
+    return folder
+
+
+def _clone_into(folder: Path, source: str) -> None:
+    address = os.path.expanduser(source)  # noqa: PTH111 - Path would spoil a URL's slashes
+    try:
+        with atomic(folder) as draft:
+            _git("clone", "--quiet", "--no-checkout", "--no-hardlinks", "--", address, draft)
+            _git("-C", draft, "checkout", "--quiet", "--detach", COMMIT)
+    except OSError as error:
+        raise OSError(
+            f"Could not clone {source} at commit {COMMIT[:7]} ({error}). Check the network, or set "
+            "DITLAB_DIT_REPO to a mirror or a local git clone."
+        ) from None
+
+
+def _git(*arguments: str | Path) -> str:
+    # Under a git hook these variables would redirect every command to the caller's repository.
+    redirects = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    env = {name: value for name, value in os.environ.items() if name not in redirects}
+    try:
+        done = subprocess.run(
+            ["git", *arguments],
+            env=env | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"git gave no answer in {_TIMEOUT_SECONDS} s") from None
+    if done.returncode:
+        raise OSError(done.stderr.strip().partition("\n")[0])
+    return done.stdout

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+
+import ditlab
+from ditlab.training import new_dit
+
+
+def model_with(names):
+    return new_dit(names, width=16, depth=1, latent_size=4)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (3, [3]),
+        (0, [0]),
+        (3.0, [3]),
+        (np.int32(3), [3]),
+        (torch.tensor(3), [3]),
+        ((3, 0), [3, 0]),
+        (range(2), [0, 1]),
+        (iter([4, 5]), [4, 5]),
+        (np.array([3, 0], dtype=np.uint8), [3, 0]),
+        (torch.tensor([3.0, 0.0]), [3, 0]),
+        ([torch.tensor(1), np.int64(2)], [1, 2]),
+        (np.array(["otter", "macaw"]), [1, 7]),
+        ("otter", [1]),
+        (["  Golden_Retriever ", "golden   retriever", 2, " 7"], [0, 0, 2, 7]),
+        (["WHITE FOX", "Arctic fox, white fox", "hoist", "hot air balloon"], [4, 4, 3, 6]),
+        (["KÄFER", "Ka\u0308fer"], [9, 9]),  # macOS stores the umlaut as two characters
+    ],
+)
+def test_ordinary_labels(named, labels, expected):
+    assert ditlab.class_ids(named, labels) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        *[(bad, "from 0 to 9") for bad in (10, -1, "-1", "10", 1.5, float("nan"), True, [[1]])],
+        *[(none, "No labels") for none in ([], (), None, np.array([]), torch.tensor([]))],
+        ({1, 2}, "in order"),
+        ("oter", "Did you mean 'otter'"),
+        ("fox", "Did you mean 'arctic fox', 'red fox'"),
+        ("", "Unknown class name"),
+        ("zzz", r"class_names\(model\)"),
+        ("crane", r"ambiguous: 2 \(crane, wading bird\); 3 \(crane, hoist\)"),
+    ],
+)
+def test_bad_labels(named, labels, message):
+    with pytest.raises(ValueError, match=message):
+        ditlab.sample_latents(named, labels)
+
+
+def test_a_model_without_names(tiny):
+    with pytest.raises(ValueError, match="carries no names"):
+        ditlab.class_ids(tiny, "otter")
+
+
+def test_names_that_look_like_numbers_are_names():
+    model = model_with(["10", "2", "-3"])
+    assert ditlab.class_ids(model, ["10", "2", "-3", 2]) == [0, 1, 2, 2]
+
+
+def test_a_thousand_unnamed_classes_are_imagenet(tmp_path):
+    weights = ditlab.official_state_dict(model_with([str(i) for i in range(1000)]))
+    torch.save(weights, tmp_path / "a.pt")
+    model = ditlab.load_dit(tmp_path / "a.pt", num_heads=4)
+    demo = "golden retriever,otter,lesser panda,geyser,macaw,valley,balloon,arctic fox".split(",")
+    assert ditlab.class_ids(model, demo) == [207, 360, 387, 974, 88, 979, 417, 279]
+    with pytest.raises(ValueError, match=r"ambiguous: 134 .*517"):
+        ditlab.class_ids(model, "crane")

@@ -1,0 +1,153 @@
+"""Folders of pictures as people keep them."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from ditlab.training import emoji_folder, read_folder
+
+RED, GREY, WHITE = (200, 30, 30), (128, 128, 128), (255, 255, 255)
+
+
+def flat(colour=RED, size=(40, 24), mode="RGB"):
+    return Image.new(mode, size, colour)
+
+
+def put(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        flat().save(root / name, "PNG")
+
+
+def deep(value, dtype):
+    return Image.fromarray(np.full((20, 20), value, dtype))
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+FORMS = {
+    "upper.JPG": (flat(), {}, RED),
+    "a.webp": (flat(), {"lossless": True}, RED),
+    "a.bmp": (flat(size=(3, 500)), {}, RED),
+    "grey.png": (flat(128, mode="L"), {}, GREY),
+    "bits.png": (flat(1, mode="1"), {}, WHITE),
+    "palette.png": (flat().quantize(), {}, RED),
+    "palette.gif": (flat().quantize(), {"transparency": 0}, WHITE),
+    "clear.png": (flat((0, 0, 0, 0), mode="RGBA"), {}, WHITE),
+    "half.png": (flat((0, 127), mode="LA"), {}, GREY),
+    "cmyk.jpg": (flat().convert("CMYK"), {}, RED),
+    "cmyk.tif": (flat().convert("CMYK"), {}, RED),
+    "lab.tif": (flat((137, 128, 128), mode="LAB"), {}, GREY),
+    "16.png": (deep(128 * 257, np.uint16), {}, GREY),
+    "dark16.png": (deep(200, np.uint16), {}, (1, 1, 1)),
+    "clear16.png": (deep(200, np.uint16), {"transparency": 200}, WHITE),
+    "16.tiff": (deep(128 * 257, ">u2"), {}, GREY),
+    "float.tiff": (deep(0.5, np.float32), {}, GREY),
+    "profile.jpg": (flat(), {"icc_profile": SRGB}, RED),
+    "bad profile.jpg": (flat(), {"icc_profile": b"nonsense"}, RED),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_keeps_its_colour(tmp_path, name):
+    image, options, expected = FORMS[name]
+    image.save(tmp_path / name, **options)
+    [picture] = read_folder(tmp_path, 16).images
+    assert (picture.mode, picture.size) == ("RGB", (16, 16))
+    assert np.abs(np.asarray(picture, int) - expected).max() <= 3
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.webp", "a.png", "a.tif"])
+def test_exif_rotation(tmp_path, name):
+    image, exif = flat(WHITE, (64, 64)), Image.Exif()
+    image.paste(RED, (0, 0, 32, 64))
+    exif[0x0112] = 6  # the stored left side is the top
+    image.save(tmp_path / name, exif=exif)
+    [picture] = read_folder(tmp_path, 32).images
+    assert picture.getpixel((28, 3))[1] < 60
+    assert picture.getpixel((3, 28))[1] > 220
+
+
+def test_wide_pictures_are_cropped_and_not_squeezed(tmp_path):
+    image = flat(WHITE, (300, 100))
+    image.paste(RED, (80, 0, 220, 100))
+    image.save(tmp_path / "a.png")
+    assert read_folder(tmp_path, 16).images[0].getcolors() == [(256, RED)]
+
+
+def test_classes_among_clutter(tmp_path):
+    put(tmp_path, "owl/1.png", "cat/2.png", "cat/2024/1.png", "cat/.ipynb_checkpoints/2.png")
+    put(tmp_path, ".ipynb_checkpoints/x.png", "__MACOSX/cat/x.png")
+    for name in (".DS_Store", "README.txt", "cat/._2.png", "cat/Thumbs.db"):
+        (tmp_path / name).write_text("clutter")
+    (tmp_path / "cat" / "loop").symlink_to(tmp_path / "cat")
+    pictures = read_folder(str(tmp_path), 16)
+    assert pictures.class_names == ["cat", "owl"]
+    assert pictures.labels.tolist() == [0, 0, 1]
+    assert [path.parent.name for path in pictures.paths] == ["cat", "2024", "owl"]
+
+
+def test_no_subfolders_is_one_class(tmp_path):
+    put(tmp_path, "my cat/1.png", "my cat/2.png", "my cat/.ipynb_checkpoints/1.png")
+    pictures = read_folder(tmp_path / "my cat", 16)
+    assert (pictures.class_names, pictures.labels.tolist()) == (["my cat"], [0, 0])
+
+
+def test_an_empty_class_is_named(tmp_path):
+    put(tmp_path, "cat/1.png")
+    (tmp_path / "owl").mkdir()
+    with pytest.warns(UserWarning, match="no pictures: owl"):
+        assert read_folder(tmp_path, 16).class_names == ["cat"]
+
+
+def test_every_unreadable_picture_is_named(tmp_path):
+    put(tmp_path, "good.png")
+    Image.effect_noise((200, 200), 50).save(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:2000])
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(ValueError, match=r"(?s)3 of 4.*cut\.jpg.*empty\.png.*phone\.HEIC"):
+        read_folder(tmp_path, 16)
+
+
+def test_a_picture_above_the_limit_is_named_before_it_is_decoded(tmp_path):
+    put(tmp_path, "huge.png")
+    data = bytearray((tmp_path / "huge.png").read_bytes())
+    data[16:24] = struct.pack(">II", 30_000, 30_000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "huge.png").write_bytes(data)
+    with pytest.raises(ValueError, match=r"huge\.png: 30000x30000.*500,000,000 pixels"):
+        read_folder(tmp_path, 16)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photograph(tmp_path):
+    limit = Image.MAX_IMAGE_PIXELS
+    flat(128, (16320, 12240), "L").save(tmp_path / "phone.jpg")
+    assert read_folder(tmp_path, 16).images[0].getcolors() == [(256, GREY)]
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_bad_folders(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        read_folder(tmp_path / "absent")
+    with pytest.raises(ValueError, match="holds no pictures"):
+        read_folder(tmp_path)
+    put(tmp_path, "cat/1.png", "stray.png")
+    with pytest.raises(ValueError, match=r"stray\.png.*Move"):
+        read_folder(tmp_path)
+    with pytest.raises(ValueError, match="multiple of 16, such as 96"):
+        read_folder(tmp_path, 100)
+
+
+def test_bundled_pictures(tmp_path, monkeypatch):
+    monkeypatch.setenv("DITLAB_CACHE", str(tmp_path))
+    folder = emoji_folder(["owl", "Fox"], per_class=6)
+    assert emoji_folder(["fox", "owl"], per_class=6) == folder
+    pictures = read_folder(folder)
+    assert pictures.class_names == ["fox", "owl"]
+    assert len({picture.tobytes() for picture in pictures.images}) == 12
+    with pytest.raises(ValueError, match="some of balloon, butterfly"):
+        emoji_folder(["unicorn"])
