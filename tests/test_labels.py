@@ -67,7 +67,8 @@ def test_a_thousand_unnamed_classes_are_imagenet(tmp_path):
     weights = ditlab.official_state_dict(model_with([str(i) for i in range(1000)]))
     torch.save(weights, tmp_path / "a.pt")
     model = ditlab.load_dit(tmp_path / "a.pt", num_heads=4)
-    demo = "golden retriever,otter,lesser panda,geyser,macaw,valley,balloon,arctic fox".split(",")
+    demo = ["golden retriever", "otter", "lesser panda", "geyser"]
+    demo += ["macaw", "valley", "balloon", "arctic fox"]
     assert ditlab.class_ids(model, demo) == [207, 360, 387, 974, 88, 979, 417, 279]
     with pytest.raises(ValueError, match=r"ambiguous: 134 .*517"):
         ditlab.class_ids(model, "crane")

@@ -148,6 +148,8 @@ def test_bundled_pictures(tmp_path, monkeypatch):
     assert emoji_folder(["fox", "owl"], per_class=6) == folder
     pictures = read_folder(folder)
     assert pictures.class_names == ["fox", "owl"]
-    assert len({picture.tobytes() for picture in pictures.images}) == 12
+    assert pictures.labels.tolist() == [0] * 6 + [1] * 6
+    # Poses are drawn at random and may repeat, but each class starts with one of each style.
+    assert len({pictures.images[i].tobytes() for i in (0, 1, 2, 6, 7, 8)}) == 6
     with pytest.raises(ValueError, match="some of balloon, butterfly"):
         emoji_folder(["unicorn"])

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ditlab import official as official
     from ditlab import training as training
+    from ditlab._controls import show_controls as show_controls
     from ditlab._grid import make_grid as make_grid
     from ditlab._grid import show_grid as show_grid
+    from ditlab._install import require as require
     from ditlab._labels import class_ids as class_ids
     from ditlab._labels import class_names as class_names
     from ditlab._load import load_dit as load_dit
@@ -39,8 +41,10 @@ _HOMES = {
     "make_grid": "_grid",
     "official_state_dict": "_model",
     "output_path": "_paths",
+    "require": "_install",
     "sample_latents": "_sampling",
     "sample_steps": "_sampling",
+    "show_controls": "_controls",
     "show_grid": "_grid",
 }
 __all__ = [*_HOMES]

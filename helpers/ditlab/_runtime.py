@@ -10,7 +10,7 @@ PROFILES = ("mini", "full")
 
 
 def get_profile(choice: str | None = None) -> str:
-    """Return "mini" or "full". With no choice, or "default", DITLAB_PROFILE decides, or else mini."""
+    """Return "mini" or "full". With no choice, or "default", DITLAB_PROFILE decides."""
     origin, name = "profile", str(choice or "").strip().lower()
     if name in ("", "default"):
         origin = "DITLAB_PROFILE"

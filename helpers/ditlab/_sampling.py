@@ -94,9 +94,8 @@ def sample_steps(
         with progress_bar("Sampling", len(visited), progress) as bar:
             for t in visited:
                 if scale != 1 and low <= t <= high:
-                    output, plain = _predict(model, torch.cat([latents] * 2), t, both, rows).chunk(
-                        2
-                    )
+                    doubled = torch.cat([latents] * 2)
+                    output, plain = _predict(model, doubled, t, both, rows).chunk(2)
                     push = output[:, :guided] - plain[:, :guided]
                     output[:, :guided] = plain[:, :guided] + scale * push
                 else:

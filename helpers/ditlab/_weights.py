@@ -88,7 +88,8 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
-        code = re.search(r"GLOBAL (\S+)", str(error))
+        # Any text that starts with "c" reads as a pickled import, so ask for a dotted name.
+        code = re.search(r"GLOBAL (\w+(\.\w+)+)\s", str(error), re.ASCII)
         newer_pickle = start[:1] == b"\x80" and start[1:2] in (b"\x04", b"\x05")
         if isinstance(error, pickle.UnpicklingError) and (code or newer_pickle):
             # Not chained: torch's own message suggests turning the protection off.

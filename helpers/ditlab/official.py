@@ -1,13 +1,16 @@
 """Get the official DiT code, which is CC-BY-NC and therefore never ships with ditlab."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from types import ModuleType
 
 from ditlab._paths import atomic, cache_path
 
-__all__ = ["COMMIT", "URL", "clone"]
+__all__ = ["COMMIT", "URL", "clone", "modules"]
 
 URL = "https://github.com/facebookresearch/DiT.git"
 COMMIT = "ed81ce2229091fd4ecc9a223645f95cf379d582b"
@@ -39,6 +42,28 @@ def clone() -> Path:
             "Move the folder elsewhere to keep your changes, and it will be cloned anew."
         )
     return folder
+
+
+def modules() -> tuple[ModuleType, ModuleType]:
+    """Return the clone's `models` and `diffusion`, imported under names that clash with nothing."""
+    folder = clone()
+    return (
+        _import_as("_official_dit_models", folder / "models.py"),
+        _import_as("_official_dit_diffusion", folder / "diffusion" / "__init__.py"),
+    )
+
+
+def _import_as(name: str, file: Path) -> ModuleType:
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def _clone_into(folder: Path, source: str) -> None:

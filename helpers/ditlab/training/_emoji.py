@@ -30,8 +30,8 @@ BACKGROUNDS = {
 # As in photographs, each subject has a usual setting. That gives guidance something to favour.
 USUAL_WEIGHT = 2.0
 USUAL_BACKGROUND = {
-    name: background
-    for background, names in {
+    name: setting
+    for setting, names in {
         "meadow": "dog fox parrot sunflower",
         "sea": "fish octopus otter sailboat",
         "desert": "cactus car ladybug turtle",
@@ -45,7 +45,7 @@ CLASS_NAMES = tuple(sorted(USUAL_BACKGROUND))
 MINI_PER_CLASS = 150  # the mini DiT was trained on pictures 0 to 149 of each class
 
 
-def _background(name: str) -> Image.Image:
+def background(name: str) -> Image.Image:
     stops = np.array([list(bytes.fromhex(colour[1:])) for colour in BACKGROUNDS[name]])
     rows = [np.interp(np.arange(SIDE), (0, 86, 90, SIDE - 1), channel) for channel in stops.T]
     column = np.stack(rows, axis=-1).round().astype(np.uint8)
@@ -62,7 +62,7 @@ def draw(name: str, index: int) -> Image.Image:
     size = rng.choice(list(OFFSETS_BY_SIZE))
     subject = ImageOps.pad(subject.crop(subject.getbbox()), (size, size), Image.Resampling.LANCZOS)
     weights = [USUAL_WEIGHT if key == USUAL_BACKGROUND[name] else 1.0 for key in BACKGROUNDS]
-    picture = _background(rng.choices(list(BACKGROUNDS), weights)[0])
+    picture = background(rng.choices(list(BACKGROUNDS), weights)[0])
     left, top = rng.choices(OFFSETS_BY_SIZE[size], k=2)
     picture.paste(subject, (left, top), subject)
     return picture

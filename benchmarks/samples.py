@@ -1,0 +1,41 @@
+"""Sets of DiT samples for the quality benchmarks, kept in the cache since they are slow to make."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from judge import features
+from PIL import Image
+
+import ditlab
+from ditlab._paths import atomic, cache_path
+from ditlab.training._emoji import CLASS_NAMES, MINI_PER_CLASS, draw
+
+
+def sample_set(
+    model: Any, vae: Any, labels: Sequence[int], tag: str, **options: Any
+) -> list[Image.Image]:
+    """Sample and decode. `tag` must name the weights, and any way in which they were changed."""
+    key = repr((tag, list(labels), str(vae.dtype), sorted(options.items())))
+    path = cache_path(f"samples/{hashlib.sha256(key.encode()).hexdigest()[:16]}.npy")
+    if not path.exists():
+        latents = ditlab.sample_latents(model, labels, batch_size=16, **options)
+        with atomic(path) as draft:
+            np.save(draft, np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)]))
+    return [Image.fromarray(levels) for levels in np.load(path)]
+
+
+def weights_tag(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def training_set(per_class: int = MINI_PER_CLASS) -> tuple[list[Image.Image], list[int], Any]:
+    """Return the mini DiT's training pictures, their labels and their features."""
+    pictures = [draw(name, index) for name in CLASS_NAMES for index in range(per_class)]
+    labels = [number for number in range(len(CLASS_NAMES)) for _ in range(per_class)]
+    return pictures, labels, features(pictures)

@@ -1,0 +1,75 @@
+"""Install what a notebook needs and the environment lacks, as on Colab."""
+
+import importlib
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+# Colab builds these for its own GPUs and TPUs, so they must stay as they are.
+_KEPT = ("torch", "torchvision", "jax", "jaxlib", "libtpu")
+
+
+def require(*extras: str) -> None:
+    """Install those of ditlab's dependencies, and of its `extras`, that are missing or too old.
+
+    An installed torch or JAX is never replaced. Raises ImportError if pip fails, or if it
+    replaced a package that is already imported, so that Python must be restarted.
+    """
+    known = metadata.metadata("ditlab").get_all("Provides-Extra") or []
+    if unknown := sorted(set(extras) - set(known)):
+        raise ValueError(f"ditlab has no extra {unknown[0]!r}. Choose from {known}.")
+    if not (missing := _missing(extras)):
+        return
+    print("Installing", ", ".join(requirement.name for requirement in missing), flush=True)
+    before = _imported_versions()
+    _pip_install([f"{requirement.name}{requirement.specifier}" for requirement in missing])
+    importlib.invalidate_caches()
+    if replaced := sorted(name for name, version in before.items() if _version(name) != version):
+        raise ImportError(
+            f"The install is done, but it replaced {', '.join(replaced)}, already in use here. "
+            "Restart the kernel (on Colab: Runtime > Restart session), and run this cell again."
+        )
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _missing(extras: tuple[str, ...]) -> list[Requirement]:
+    def applies(requirement: Requirement) -> bool:
+        marker = requirement.marker
+        return not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))
+
+    def is_met(requirement: Requirement) -> bool:
+        version = _version(requirement.name)
+        return version is not None and requirement.specifier.contains(version, prereleases=True)
+
+    requirements = map(Requirement, metadata.requires("ditlab") or [])
+    return [one for one in requirements if applies(one) and not is_met(one)]
+
+
+def _imported_versions() -> dict[str, str | None]:
+    owners = metadata.packages_distributions()
+    return {name: _version(name) for module in [*sys.modules] for name in owners.get(module, ())}
+
+
+def _pip_install(requirements: list[str]) -> None:
+    kept = [f"{name}=={version}" for name in _KEPT if (version := _version(name))]
+    with tempfile.TemporaryDirectory() as folder:
+        pins = Path(folder, "constraints.txt")
+        pins.write_text("\n".join(kept), encoding="utf-8")
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "-c", pins, *requirements]
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise ImportError(
+            f"Could not install {' '.join(requirements)} beside {', '.join(kept) or 'the rest'}. "
+            f"Check the network, or use a new environment (`make setup`). pip said:\n"
+            f"{done.stderr[-2000:]}"
+        )

@@ -1,0 +1,63 @@
+"""Run notebooks from top to bottom, then save their outputs and their text twins.
+
+The exercises' answers run too, after the last cell. A notebook that fails is left as it was.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import jupytext
+import nbformat
+from course import NOTEBOOKS, TWINS, answers, repository, standardise, twin_text
+from nbclient import NotebookClient
+
+from ditlab._paths import atomic
+
+QUIET = {"DITLAB_PROGRESS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+
+
+def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNode:
+    ruff = [sys.executable, "-m", "ruff", "format", f"--stdin-filename={NOTEBOOKS / name}.ipynb"]
+    text = subprocess.check_output(ruff, input=nbformat.writes(notebook), encoding="utf-8")
+    return nbformat.reads(text, as_version=4)
+
+
+def refresh(name: str, from_text: bool) -> None:
+    path, twin = NOTEBOOKS / f"{name}.ipynb", TWINS / f"{name}.md"
+    notebook = jupytext.read(twin, "md:myst") if from_text else nbformat.read(path, as_version=4)
+    standardise(notebook, name, repository())
+    notebook = formatted(notebook, name)
+    count, start = len(notebook.cells), time.perf_counter()
+    notebook.cells += [nbformat.v4.new_code_cell(answer) for answer in answers(notebook)]
+    with tempfile.TemporaryDirectory() as folder:
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
+        client.store_widget_state = False
+        env = {k: v for k, v in os.environ.items() if k != "DITLAB_OUTPUT"}
+        client.execute(cwd=folder, env=env | QUIET | {"DITLAB_PROFILE": "mini"})
+    del notebook.cells[count:]
+    standardise(notebook, name, repository())
+    for target, text in ((path, nbformat.writes(notebook) + "\n"), (twin, twin_text(notebook))):
+        with atomic(target) as draft:
+            draft.write_text(text, encoding="utf-8")
+    print(f"{name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size // 1000} kB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefixes", nargs="*", default=[""], help="such as 01; by default, all")
+    parser.add_argument("--from-text", action="store_true", help="take the cells from the twins")
+    args = parser.parse_args()
+    files = TWINS.glob("*.md") if args.from_text else NOTEBOOKS.glob("*.ipynb")
+    names = sorted(file.stem for file in files if file.stem.startswith(tuple(args.prefixes)))
+    if not names:
+        parser.error(f"no notebook's name starts with {' or '.join(args.prefixes)}")
+    for name in names:
+        refresh(name, args.from_text)
+
+
+if __name__ == "__main__":
+    main()

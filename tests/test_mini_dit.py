@@ -1,0 +1,37 @@
+import numpy as np
+import torch
+from judge import features, fit_classifier
+from safetensors.torch import load_file
+from samples import training_set
+
+import ditlab
+from support import assert_near, tiny_weights
+
+FILE = ditlab.data_path("mini_dit/model.safetensors")
+
+
+def test_it_is_small_and_in_the_official_layout():
+    assert FILE.stat().st_size <= 20e6
+    in_two_blocks = {
+        key for key in load_file(FILE) if not key.startswith("blocks.") or key < "blocks.2"
+    }
+    assert in_two_blocks == tiny_weights().keys()
+
+
+def test_an_independent_classifier_names_its_samples(vae):
+    model = ditlab.load_dit()
+    labels = list(range(len(ditlab.class_names(model))))
+    assert len(labels) >= 24
+    pictures = ditlab.decode(vae, ditlab.sample_latents(model, labels, steps=25))
+    _, known_labels, known = training_set(per_class=30)
+    named = fit_classifier(known, known_labels).predict(features(pictures).numpy())
+    assert np.mean(named == labels) >= 0.9
+
+
+def test_it_gives_the_recorded_official_latents():
+    recorded = load_file(ditlab.data_path("reference/mini_official.safetensors"))["latents"]
+    labels = ["otter", "balloon", "volcano", "pizza"]
+    assert_near(
+        ditlab.sample_latents(ditlab.load_dit(device="cpu"), labels, steps=50), recorded, 1e-3
+    )
+    assert torch.pdist(recorded.flatten(1)).min() > 1

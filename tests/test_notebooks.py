@@ -1,0 +1,105 @@
+"""The notebooks' files are in order, and nbval really fails a notebook that is wrong."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from course import NOTEBOOKS, TWINS, answers, repository, standardise, twin_text
+
+from support import ROOT
+
+NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+# Notebook: a piece of what it teaches, and a plausible wrong form of that piece.
+FAULTS = {
+    "01": (
+        "without + scale * (with_label - without)",
+        "with_label + scale * (with_label - without)",
+    ),
+    "02": ("time_proj.downscale_freq_shift = 0", "time_proj.downscale_freq_shift = 0.5"),
+    "03": ("labels = torch.where(dropped, null, labels)", "labels = labels.clone()"),
+}
+
+
+def read(prefix):
+    (path,) = NOTEBOOKS.glob(f"{prefix}*.ipynb")
+    return nbformat.read(path, as_version=4)
+
+
+def nbval(notebook, folder, **env):
+    """Run nbval on a copy, up to the first cell that fails."""
+    nbformat.write(notebook, folder / "copy.ipynb")
+    sanitiser = ROOT / "tests" / "nbval_sanitize.cfg"
+    options = ["--nbval", "--nbval-current-env", f"--nbval-sanitize-with={sanitiser}", "-x"]
+    command = [sys.executable, "-m", "pytest", *options, "-p", "no:cacheprovider", "copy.ipynb"]
+    return subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
+
+
+def assert_fault_is_caught(notebook, fault, folder):
+    right, wrong = fault
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    (broken,) = [number for number, cell in enumerate(code) if right in cell.source]
+    code[broken].source = code[broken].source.replace(right, wrong)
+    done = nbval(notebook, folder)
+    failed = re.search(r"FAILED copy.ipynb::Cell (\d+)", done.stdout)
+    assert failed and int(failed[1]) >= broken, done.stdout
+    assert re.search("AssertionError|Cell outputs differ", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_twin_and_shared_parts_are_fresh(name):
+    notebook = read(name)
+    expected = copy.deepcopy(notebook)
+    standardise(expected, name, repository())
+    stale = "is stale: run `make notebooks`"
+    assert [c.source for c in notebook.cells] == [c.source for c in expected.cells], stale
+    assert (TWINS / f"{name}.md").read_text(encoding="utf-8") == twin_text(expected), stale
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_escapes_nbval(name):
+    notebook = read(name)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in code), (
+        "nbval never compares a cell that was not run"
+    )
+    for cell in code[1:]:
+        assert "NBVAL_SKIP" not in cell.source
+        assert "NBVAL_IGNORE_OUTPUT" not in cell.source or "assert" in cell.source
+    assert len(answers(notebook)) >= 2
+    assert name[:2] in FAULTS
+
+
+def test_one_setting_gives_the_address_and_the_badge():
+    notebook = read("01")
+    for _ in range(2):
+        standardise(notebook, "01_sample_dit", "https://github.com/OWNER/NAME")
+    assert (
+        notebook.cells[0].source.count("github/OWNER/NAME/blob/main/notebooks/01_sample_dit") == 1
+    )
+    assert 'DITLAB_SOURCE = "git+https://github.com/OWNER/NAME"' in notebook.cells[1].source
+
+
+def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
+    notebook = read("01")
+    needed = ("ditlab.require(", "PROFILE =", "load_dit(", "def guided_noise", "def ddim")
+    notebook.cells = [c for c in notebook.cells if any(piece in c.source for piece in needed)]
+    done = nbval(notebook, tmp_path)
+    assert done.returncode == 0, done.stdout
+    assert_fault_is_caught(notebook, FAULTS["01"], tmp_path)
+
+
+def test_notebook_02_passes_without_a_clone(tmp_path):
+    nowhere = {"DITLAB_DIT_REPO": str(tmp_path / "none"), "DITLAB_CACHE": str(tmp_path / "cache")}
+    done = nbval(read("02"), tmp_path, **nowhere)
+    assert done.returncode == 0, done.stdout
+    assert not [*(tmp_path / "cache").iterdir()]
+
+
+@pytest.mark.mutation
+@pytest.mark.parametrize("prefix", FAULTS)
+def test_a_seeded_fault_fails_nbval(tmp_path, prefix):
+    assert_fault_is_caught(read(prefix), FAULTS[prefix], tmp_path)
