@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, CLIPTokenizer, T5EncoderModel
 
 import ditlab
 from ditlab._paths import atomic
+from ditlab.flux._load import MINI_T5
 from ditlab.training._emoji import TILTS
 from ditlab.training._scenes import (
     SETTINGS,
@@ -24,7 +25,6 @@ from ditlab.training._scenes import (
     paint,
 )
 
-T5 = "google-t5/t5-small"
 TEXT_TOKENS = 20
 PROMPTS = 5000
 # Each scene is encoded once: a core of 16 latent cells with a margin of 3.
@@ -82,7 +82,10 @@ def _with_filler(prompt: str, rng: random.Random) -> str:
 
 @torch.no_grad()
 def _t5_states(prompts: list[str]) -> torch.Tensor:
-    tokenizer, encoder = AutoTokenizer.from_pretrained(T5), T5EncoderModel.from_pretrained(T5)
+    tokenizer, encoder = (
+        AutoTokenizer.from_pretrained(MINI_T5),
+        T5EncoderModel.from_pretrained(MINI_T5),
+    )
     ids = token_ids(tokenizer, prompts)
     # No attention mask, as in FluxPipeline.
     return torch.cat([encoder(chunk)[0].half() for chunk in ids.split(128)])

@@ -19,7 +19,7 @@ def extras() -> str:
     """Leave ttnn out where glibc is too old for its wheel, which no marker can express."""
     libc, version = platform.libc_ver()
     has_wheel = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 34)
-    return "dev,jax,tenstorrent" if has_wheel else "dev,jax"
+    return "dev,jax,watermark" + (",tenstorrent" if has_wheel else "")
 
 
 def wanted() -> str:
@@ -70,7 +70,11 @@ def install(*, from_scratch: bool) -> bool:
     # An interrupted install can leave a package that is listed but incomplete.
     force = ("--force-reinstall",) if from_scratch else ()
     project = (*force, "-e", f".[{extras()}]")
-    return (run(*pip, *force, "--quiet", "uv") and run(*uv, *project)) or run(*pip, *project)
+    # Both OpenCV builds write the same files. The one that needs no libGL must come last.
+    opencv = ("--force-reinstall", "--no-deps", "--quiet", "opencv-python-headless")
+    if run(*pip, *force, "--quiet", "uv") and run(*uv, *project):
+        return run(*uv, *opencv)
+    return run(*pip, *project) and run(*pip, *opencv)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ It computes in bfloat16 and compiles the blocks, so it wants a recent CPU and a 
 import argparse
 import copy
 import random
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -19,7 +20,10 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 import ditlab
 from ditlab._paths import atomic, cache_path
 from ditlab._progress import progress_bar
+from ditlab.flux import Settings
+from ditlab.flux._pipeline import SETTINGS_KEY
 from ditlab.training import Recipe
+from ditlab.training._scenes import known_words
 
 RECIPE = Recipe(steps=6000, learning_rate=3e-3, warmup_steps=100, ema_decay=0.995)
 TOKENS_PER_BATCH = 1536  # a step has two batches, each of one shape
@@ -157,6 +161,16 @@ def train(models: torch.nn.ModuleDict, data: Data, clip_ids: torch.Tensor, path:
 
 def save(models: torch.nn.ModuleDict, tokenizer: CLIPTokenizer, out: Path) -> None:
     models.half()
+    settings = Settings(
+        side=256,
+        steps=20,
+        guidance=3.5,
+        text_tokens=tokenizer.model_max_length,
+        words=known_words(),
+        sides=(16 * min(map(min, SMALL_SHAPES)), 16 * max(map(max, LARGE_SHAPES))),
+        most_tokens=max(rows * columns for rows, columns in LARGE_SHAPES),
+    )
+    models["flux"].register_to_config(**{SETTINGS_KEY: asdict(settings)})
     models["flux"].save_pretrained(out / "transformer")
     models["clip"].save_pretrained(out / "text_encoder")
     tokenizer.save_pretrained(out / "tokenizer")

@@ -1,6 +1,8 @@
 import pytest
 
 import ditlab
+from small_flux import small_flux
+from stand_in_hub import empty_hub  # noqa: F401
 from support import TINY, save_legacy_pipeline
 
 
@@ -18,3 +20,21 @@ def named(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vae():
     return ditlab.load_vae()
+
+
+@pytest.fixture(scope="session")
+def dev_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dev")
+    small_flux("dev").save_pretrained(folder, max_shard_size="40KB")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dev(dev_folder):
+    """A small pipeline with random weights, and FLUX.1-dev's structure."""
+    return ditlab.load_flux(dev_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def mini_flux():
+    return ditlab.load_flux(device="cpu")

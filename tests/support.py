@@ -1,8 +1,10 @@
 """What several test files share."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 from safetensors.torch import load_file
@@ -80,3 +82,10 @@ def random_vae():
         block_out_channels=[4] * 4,
         norm_num_groups=2,
     ).eval()
+
+
+needs_ttnn = pytest.mark.skipif(not find_spec("ttnn"), reason="ttnn needs Linux and Python 3.12")
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)

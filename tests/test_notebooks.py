@@ -21,6 +21,8 @@ FAULTS = {
     ),
     "02": ("time_proj.downscale_freq_shift = 0", "time_proj.downscale_freq_shift = 0.5"),
     "03": ("labels = torch.where(dropped, null, labels)", "labels = labels.clone()"),
+    "05": ("torch.as_tensor(latents) / scale", "latents / scale"),
+    "06": ("is_causal=False", "is_causal=True"),
 }
 
 

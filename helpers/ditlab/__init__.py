@@ -7,7 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ditlab import deploy as deploy
+    from ditlab import flux as flux
+    from ditlab import jaxport as jaxport
     from ditlab import official as official
+    from ditlab import tenstorrent as tenstorrent
     from ditlab import training as training
     from ditlab._controls import show_controls as show_controls
     from ditlab._grid import make_grid as make_grid
@@ -23,12 +27,17 @@ if TYPE_CHECKING:
     from ditlab._sampling import sample_latents as sample_latents
     from ditlab._sampling import sample_steps as sample_steps
     from ditlab._schedule import alpha_bars as alpha_bars
+    from ditlab._timing import Timing as Timing
+    from ditlab._timing import measure as measure
+    from ditlab._timing import measure_all as measure_all
     from ditlab._vae import decode as decode
     from ditlab._vae import encode as encode
     from ditlab._vae import load_vae as load_vae
+    from ditlab.flux._load import load_flux as load_flux
 
-_MODULES = ("official", "training")
+_MODULES = ("deploy", "flux", "jaxport", "official", "tenstorrent", "training")
 _HOMES = {
+    "Timing": "_timing",
     "alpha_bars": "_schedule",
     "class_ids": "_labels",
     "class_names": "_labels",
@@ -37,8 +46,11 @@ _HOMES = {
     "encode": "_vae",
     "get_profile": "_runtime",
     "load_dit": "_load",
+    "load_flux": "flux._load",
     "load_vae": "_vae",
     "make_grid": "_grid",
+    "measure": "_timing",
+    "measure_all": "_timing",
     "official_state_dict": "_model",
     "output_path": "_paths",
     "require": "_install",

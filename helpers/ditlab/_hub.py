@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -23,8 +24,10 @@ _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json")
 _TIMEOUT_SECONDS = 15
 
 
-def locate(source: PathLike, part: str, names: Mapping[str, str | Path]) -> Path:
-    """Return the file or folder of a source. `part` is the model's subfolder in a pipeline."""
+def locate(
+    source: PathLike, names: Mapping[str, str | Path], from_hub: Callable[[str], Path]
+) -> Path:
+    """Return the file or folder of a source. `from_hub` is asked only about a Hub id."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise ValueError(f"source must be one of {list(names)}, a Hub id or a path: {source!r}.")
     if isinstance(source, str):
@@ -33,11 +36,50 @@ def locate(source: PathLike, part: str, names: Mapping[str, str | Path]) -> Path
     if path.exists():
         return path
     if isinstance(source, str) and _is_hub_id(source):
-        return _from_cache(source, part) or _download_model(source, part)
+        return from_hub(source)
     raise FileNotFoundError(
         f"There is no file or folder at {path.absolute()}. Check the path, or pass one of "
         f"{list(names)} or a Hub id such as 'owner/name'."
     )
+
+
+def hub_model(repo: str, part: str) -> Path:
+    """Return a folder with one diffusers model. `part` is its subfolder in a pipeline."""
+    return _from_cache(repo, part) or _download_model(repo, part)
+
+
+def fetch(repo: str, names: Sequence[str]) -> Path:
+    """Return the folder that holds these top-level files of a repository."""
+    cached = [huggingface_hub.try_to_load_from_cache(repo, name) for name in names]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    with explained(repo):
+        _, download = _connect(repo)
+        files = [download(name) for name in names]
+    return files[0].parent
+
+
+def model_files(repo: str) -> tuple[dict[str, int], Callable[[str], Path]]:
+    """Return the size of each file in a repository, and a function that downloads one."""
+    with explained(repo):
+        info, download = _connect(repo, files_metadata=True)
+    return {file.rfilename: file.size or 0 for file in info.siblings or ()}, download
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    """Turn whatever a download raises into an error that names the next step."""
+    try:
+        yield
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        raise _explain(error, repo) from error
+
+
+def _connect(repo: str, **options: Any) -> tuple[Any, Callable[[str], Path]]:
+    # This request has a time-out and no retries, so that a dead network is reported quickly.
+    info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS, **options)
+    revision = huggingface_hub.resolve_revision(repo)
+    return info, lambda name: Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
 
 
 def _is_hub_id(text: str) -> bool:
@@ -59,12 +101,8 @@ def _from_cache(repo: str, part: str) -> Path | None:
 
 
 def _download_model(repo: str, part: str) -> Path:
-    try:
-        # This request has a time-out and no retries, so that a dead network is reported quickly.
-        huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
-        root = _download_files(repo, huggingface_hub.resolve_revision(repo), part)
-    except Exception as error:  # the HTTP client's errors share no base with the Hub's
-        raise _explain(error, repo) from error
+    with explained(repo):
+        root = _download_files(_connect(repo)[1], part)
     if root is None:
         raise FileNotFoundError(
             f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
@@ -73,12 +111,12 @@ def _download_model(repo: str, part: str) -> Path:
     return root
 
 
-def _download_files(repo: str, revision: str, part: str) -> Path | None:
+def _download_files(get: Callable[[str], Path], part: str) -> Path | None:
     """Download one model file by file, which spares a pipeline's other parts."""
 
     def download(name: str) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+            return get(name)
         except errors.EntryNotFoundError as error:
             if _status(error) == 404:
                 return None

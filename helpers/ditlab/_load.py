@@ -11,7 +11,7 @@ from diffusers import DiTTransformer2DModel
 
 from ditlab._checks import whole_number
 from ditlab._folders import CONFIG, PIPELINE_INDEX, WEIGHT_FILES, model_folder, weight_files
-from ditlab._hub import locate
+from ditlab._hub import hub_model, locate
 from ditlab._layout import Weights, count_blocks, to_diffusers
 from ditlab._model import CLASS_NAMES_KEY, Sizes, empty_dit, fill
 from ditlab._paths import PathLike, data_path
@@ -54,7 +54,7 @@ def load_dit(
         dtype: by default float32, whatever the file holds.
     """
     device, dtype = pick_device(device), pick_dtype(dtype)
-    path = locate(source, "transformer", _NAMED)
+    path = locate(source, _NAMED, lambda repo: hub_model(repo, "transformer"))
     if path.is_dir():
         folder = model_folder(path, "transformer")
         stored = _read_diffusers(folder, weight_files(folder))

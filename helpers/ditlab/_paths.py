@@ -9,6 +9,8 @@ from pathlib import Path
 
 type PathLike = str | os.PathLike[str]
 
+PARTIAL = ".partial-"  # starts the name of unfinished work
+
 
 def data_path(name: str = "") -> Path:
     """Return the path of a file that ships with ditlab, such as "mini_dit/model.safetensors"."""
@@ -35,7 +37,7 @@ def atomic(target: Path) -> Iterator[Path]:
     """Yield a scratch path; the file or new folder made there becomes `target` in one rename."""
     target.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, because a rename is atomic only within one file system.
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
     try:
         draft = scratch / target.name
         yield draft

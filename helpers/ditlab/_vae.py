@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL
 from PIL import Image
 
 from ditlab._folders import CONFIG, model_folder, weight_files
-from ditlab._hub import locate
+from ditlab._hub import hub_model, locate
 from ditlab._paths import PathLike
 from ditlab._progress import progress_bar
 from ditlab._runtime import pick_device, pick_dtype
@@ -32,7 +32,7 @@ def load_vae(
 ) -> AutoencoderKL:
     """Return a VAE in eval mode. `source` is "ema", "mse", a Hub id or a diffusers folder."""
     device, dtype = pick_device(device), pick_dtype(dtype)
-    path = locate(source, "vae", _NAMED)
+    path = locate(source, _NAMED, lambda repo: hub_model(repo, "vae"))
     if not path.is_dir():
         raise ValueError(f"{path} is a file. Pass the VAE's folder, with its {CONFIG}.")
     folder = model_folder(path, "vae")

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -73,3 +74,8 @@ def describe(subject: str | None, setting: str | None, size: int | None, rng: ra
     where = rng.choice(SETTINGS[setting]) if setting else ""
     words = rng.choice(PHRASINGS).format(thing=thing, setting=where).split()
     return " ".join(words).replace("a owl", "an owl").replace(" .", ".").strip(", ")
+
+
+def known_words() -> list[str]:
+    phrases = itertools.chain(SUBJECTS, PHRASINGS, *SETTINGS.values(), *SIZES.values())
+    return sorted({*re.findall(r"[a-z]+", " ".join(phrases))} - {"setting"})

@@ -1,0 +1,112 @@
+"""What goes into a Flux model and what comes out. No torch here: deployed bundles use it too."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ditlab._checks import whole_number
+
+STEP = 16  # pixels a token: the VAE's 8, times a patch of 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A Flux model's defaults, and what it was trained on where that is known.
+
+    Attributes:
+        side: the default height and width in pixels.
+        text_tokens: T5's sequence length.
+        words: every word of the training prompts.
+        sides: the shortest and the longest side in training.
+        most_tokens: the image tokens of the largest training picture.
+    """
+
+    side: int
+    steps: int
+    guidance: float
+    text_tokens: int
+    words: Sequence[str] | None = None
+    sides: Sequence[int] | None = None
+    most_tokens: int | None = None
+
+
+def prompt_list(prompt: Any) -> list[str]:
+    prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    if not prompts or not all(isinstance(one, str) for one in prompts):
+        raise ValueError(f"prompt must be a string or a list of strings, not {prompt!r}.")
+    return prompts
+
+
+def check_size(height: Any, width: Any, tokens: tuple[int, int] | None = None) -> tuple[int, int]:
+    """Return a valid size unchanged. `tokens` is the range that the model was compiled for."""
+    height, width = whole_number("height", height, 1), whole_number("width", width, 1)
+    low, high = tokens or (1, 2**62)
+    if height % STEP or width % STEP:
+        problem = f"is not a multiple of {STEP} on both sides"
+    elif not low <= (count := height * width // STEP**2) <= high:
+        problem = f"makes {count} tokens, outside the compiled range of {low} to {high}"
+    else:
+        return height, width
+    # Aim at the same proportions, scaled into the range.
+    count_now = height * width / STEP**2
+    scale = (min(max(count_now, low), high) / count_now) ** 0.5
+    rows, columns = height * scale / STEP, width * scale / STEP
+    near = {
+        (r, c)
+        for r in range(int(rows) - 1, int(rows) + 3)
+        for aim in (columns, -(-low // max(r, 1)), high // max(r, 1))
+        for c in (int(aim), int(aim) + 1)
+        if r > 0 and c > 0 and low <= r * c <= high
+    }
+    best = sorted(near, key=lambda size: (abs(size[0] - rows) + abs(size[1] - columns), size))[:2]
+    names = " or ".join(f"height={r * STEP}, width={c * STEP}" for r, c in best or [(1, low)])
+    raise ValueError(f"height={height}, width={width} {problem}. The nearest valid sizes: {names}.")
+
+
+def notice_size(settings: Settings, height: int, width: int) -> None:
+    if not settings.sides or not settings.most_tokens:
+        return
+    (low, high), most = settings.sides, settings.most_tokens * STEP**2
+    if min(height, width) < low or max(height, width) > high or height * width > most:
+        warnings.warn(
+            f"This model learned sides of {low} to {high} px, and at most {most:,} pixels in all. "
+            f"Expect a poor picture at height={height}, width={width}.",
+            stacklevel=3,
+        )
+
+
+def notice_words(settings: Settings, prompt: str) -> None:
+    words = dict.fromkeys(re.findall(r"\w+", prompt.casefold()))
+    if settings.words and (new := [word for word in words if word not in settings.words]):
+        warnings.warn(
+            f"This model never learned {', '.join(map(repr, new[:8]))}. Its model card lists the "
+            "words it knows.",
+            stacklevel=3,
+        )
+
+
+def notice_length(encoder: str, length: int, limit: int) -> None:
+    if length > limit:
+        warnings.warn(
+            f"The prompt is cut short: {encoder} reads {limit} of its {length} tokens.",
+            stacklevel=3,
+        )
+
+
+def pack(latents: np.ndarray) -> np.ndarray:
+    """(n, channels, 2 * rows, 2 * columns) -> (n, rows, columns, 4 * channels)."""
+    count, channels, height, width = latents.shape
+    patches = latents.reshape(count, channels, height // 2, 2, width // 2, 2)
+    return patches.transpose(0, 2, 4, 1, 3, 5).reshape(count, height // 2, width // 2, -1)
+
+
+def to_pictures(pixels: np.ndarray) -> list[Image.Image]:
+    """Return the pictures of pixels (n, height, width, 3) from 0 to 1."""
+    if not np.isfinite(pixels).all():
+        raise ValueError("The picture turned to NaN. Lower the guidance, or use float32 weights.")
+    return [Image.fromarray(one) for one in (pixels * 255).round().astype(np.uint8)]

@@ -1,0 +1,79 @@
+"""Compile a Flux transformer once, for a whole range of picture sizes."""
+
+import copy
+import os
+import shutil
+import sys
+from typing import Any
+
+import diffusers
+import torch
+
+from ditlab._checks import whole_number
+from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress
+
+
+def check_compiler() -> None:
+    """Raise OSError, saying what to install, unless `torch.compile` will find a C++ compiler."""
+    name = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if not shutil.which(name):
+        raise OSError(
+            f"torch.compile needs a C++ compiler, and {name} was not found. Debian or Ubuntu: "
+            "`sudo apt install g++`. macOS: `xcode-select --install`. conda: `conda install "
+            "cxx-compiler`. Windows: use WSL. If you have another one, set CXX to it."
+        )
+
+
+def compile_for_sizes(
+    pipe: diffusers.FluxPipeline, tokens: tuple[int, int], **options: Any
+) -> FluxPipeline:
+    """Return a pipeline whose transformer compiles on its first call, and then for no other size.
+
+    It shares its weights with `pipe`, which stays as it is. Another batch size compiles again.
+
+    Args:
+        tokens: the fewest and the most image tokens; a picture has height * width / 256.
+        options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
+    """
+    settings_of(pipe)
+    if not isinstance(tokens, tuple | list) or len(tokens) != 2:
+        raise ValueError(f"tokens must be (fewest, most), not {tokens!r}.")
+    low = whole_number("The fewest tokens", tokens[0], 2)
+    high = whole_number("The most tokens", tokens[1], low + 1)
+    if hasattr(pipe.transformer, "_hf_hook"):
+        raise ValueError(
+            "This pipeline is offloaded to RAM, so its transformer cannot be compiled whole. "
+            "Use a GPU that holds it (40 GB for FLUX.1), or the mini."
+        )
+    if options.get("backend", "inductor") == "inductor":
+        check_compiler()
+        if pipe.transformer.device.type == "cuda" and "options" not in options:
+            options.setdefault("mode", "reduce-overhead")
+    compiled = torch.compile(pipe.transformer, **{"fullgraph": True, **options})
+
+    def forward(hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any) -> Any:
+        torch._dynamo.mark_dynamic(hidden_states, 1, min=low, max=high)
+        torch._dynamo.mark_dynamic(img_ids, 0, min=low, max=high)
+        wants_dict = inputs.pop("return_dict", True)
+        inputs = {name: value for name, value in inputs.items() if not _is_unset(value)}
+        torch.compiler.cudagraph_mark_step_begin()
+        (output,) = compiled(
+            hidden_states=hidden_states, img_ids=img_ids, **inputs, return_dict=False
+        )
+        output = output.clone()  # a CUDA graph writes its next result over this one
+        return (
+            diffusers.models.modeling_outputs.Transformer2DModelOutput(output)
+            if wants_dict
+            else (output,)
+        )
+
+    transformer = copy.copy(pipe.transformer)
+    transformer.forward = forward
+    fresh = {"transformer": transformer, "scheduler": copy.deepcopy(pipe.scheduler)}
+    fast = FluxPipeline(**pipe.components | fresh)
+    fast.token_range = low, high
+    return tidy_progress(fast)
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, dict) and not value)

@@ -1,0 +1,20 @@
+"""Run Flux on JAX through torchax, shard it, and export it. See notebooks 08 to 10.
+
+Importing this imports torchax, which registers a "jax" device with torch for the whole process.
+"""
+
+try:
+    import torchax  # noqa: F401
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"ditlab.jaxport needs JAX and torchax, with torch below 2.13 ({error}). Run `make setup`, "
+        "or `pip install 'torch<2.13' torchax jax flatbuffers`."
+    ) from error
+
+from ditlab.jaxport._abstract import compile_abstractly
+from ditlab.jaxport._export import export
+from ditlab.jaxport._functions import as_function
+from ditlab.jaxport._pipeline import JaxFlux, to_jax
+from ditlab.jaxport._sharding import partition_spec
+
+__all__ = ["JaxFlux", "as_function", "compile_abstractly", "export", "partition_spec", "to_jax"]

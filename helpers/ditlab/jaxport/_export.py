@@ -1,0 +1,117 @@
+"""Write a Flux pipeline as a bundle, which `ditlab.deploy` runs without torch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+from ditlab._paths import PathLike
+from ditlab._requests import STEP, check_size, notice_size
+from ditlab.deploy import _bundle
+from ditlab.jaxport._stages import Stages
+
+_SCHEDULE = (
+    *("shift", "use_dynamic_shifting", "base_shift", "max_shift"),
+    *("base_image_seq_len", "max_image_seq_len"),
+)
+_OTHER_SCHEDULES = (
+    *("invert_sigmas", "shift_terminal", "stochastic_sampling"),
+    *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
+)
+_RUNS_ON = ("flatbuffers", "jax", "jaxlib", "numpy", "pillow", "safetensors", "tokenizers")
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def export(
+    pipe: diffusers.FluxPipeline,
+    folder: PathLike,
+    *,
+    sizes: Iterable[tuple[int, int]],
+    platforms: Sequence[str] | None = None,
+) -> Path:
+    """Write a bundle, and return its folder. docs/bundles.md describes the format.
+
+    An earlier bundle there is replaced in one step. Any other folder with files in it is refused.
+
+    Args:
+        sizes: each (height, width) that the bundle can draw. The first is its default.
+        platforms: some of "cpu", "cuda", "rocm" and "tpu". By default, this machine's.
+    """
+    stages, wanted = Stages(pipe), _checked_sizes(sizes)
+    if isinstance(platforms, str) or not set(platforms or ()) <= set(_PLATFORMS):
+        raise ValueError(f"platforms must be a list of some of {_PLATFORMS}, not {platforms!r}.")
+    config = pipe.scheduler.config
+    is_euler = isinstance(pipe.scheduler, diffusers.FlowMatchEulerDiscreteScheduler)
+    if (
+        not is_euler
+        or any(map(config.get, _OTHER_SCHEDULES))
+        or config.time_shift_type != "exponential"
+    ):
+        raise ValueError("A bundle holds only Flux's own shifted Euler schedule. Restore that one.")
+    lengths = {"clip": pipe.tokenizer.model_max_length, "t5": stages.settings.text_tokens}
+    weights = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), stages.weights)
+    manifest = {
+        "jax": jax.__version__,
+        "platforms": list(platforms or [jax.export.default_export_platform()]),
+        "sizes": wanted,
+        "latent_channels": stages.channels,
+        "settings": asdict(stages.settings),
+        "schedule": {key: config[key] for key in _SCHEDULE},
+    }
+    pins = "".join(f"{name}=={version(name)}\n" for name in _RUNS_ON)
+
+    with _bundle.writing(Path(folder).expanduser(), manifest, pins) as draft:
+
+        def write(name: str, stage: Any, models: Sequence[str], *inputs: Any) -> Any:
+            used = {model: weights[model] for model in models}
+            exported = jax.export.export(jax.jit(stage), platforms=platforms or None)(used, *inputs)
+            (draft / f"{name}.jaxexport").write_bytes(exported.serialize())
+            return [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in exported.out_avals]
+
+        text = write(
+            "embed",
+            stages.embed,
+            ["clip", "t5"],
+            *(np.zeros((1, n), np.int32) for n in lengths.values()),
+        )
+        for height, width in wanted:
+            notice_size(stages.settings, height, width)
+            latents = np.zeros(
+                (1, height // STEP, width // STEP, 4 * stages.channels), stages.dtype
+            )
+            levels = np.zeros(2, np.float32), np.float32(0)
+            write(f"step_{height}x{width}", stages.step, ["transformer"], latents, text, *levels)
+            write(f"decode_{height}x{width}", stages.decode, ["vae"], latents)
+        for name, tokenizer in (("clip", pipe.tokenizer), ("t5", pipe.tokenizer_2)):
+            plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+            plain.enable_truncation(lengths[name])
+            plain.enable_padding(
+                length=lengths[name], pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token
+            )
+            (draft / f"{name}_tokenizer.json").write_text(plain.to_str(), encoding="utf-8")
+        flat = {
+            f"{model}/{name}": np.ascontiguousarray(array)
+            for model, arrays in stages.weights.items()
+            for name, array in arrays.items()
+        }
+        save_file(flat, draft / "weights.safetensors")
+    return Path(folder).expanduser()
+
+
+def _checked_sizes(sizes: Any) -> list[tuple[int, int]]:
+    try:
+        pairs = [(height, width) for height, width in sizes]
+    except (TypeError, ValueError):
+        pairs = []
+    if not pairs:
+        raise ValueError(
+            f"sizes must be a list of (height, width), such as [(256, 256)]: {sizes!r}."
+        )
+    return [*dict.fromkeys(check_size(*pair) for pair in pairs)]

@@ -1,0 +1,71 @@
+"""Turn a torch module into what JAX wants: a dict of arrays, and a pure function of it."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torchax import interop
+
+type Arrays = dict[str, Any]
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    values = torch.from_numpy(np.array(array, dtype=np.float32))
+    return values.to(getattr(torch, array.dtype.name))
+
+
+def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
+    """Return a module's weights as NumPy arrays, and `apply(weights, *inputs, **keywords)`.
+
+    `apply` takes and returns JAX arrays, and gives the first part of an output class or tuple,
+    or the part named by `pick=`. The arrays share the module's memory; a module on the meta
+    device gives shapes only.
+    """
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    # A copy without data, so that tracing never touches the caller's module.
+    hollow = {id(tensor): tensor.detach().to("meta") for tensor in tensors.values()}
+    hollow |= {id(p): torch.nn.Parameter(hollow[id(p)], False) for p in module.parameters()}
+    skeleton = copy.deepcopy(module, hollow).eval()
+
+    def call(weights: Any, args: Any, kwargs: Any, pick: str | None) -> torch.Tensor:
+        output = torch.func.functional_call(skeleton, weights, args, kwargs)
+        return getattr(output, pick) if pick else output if torch.is_tensor(output) else output[0]
+
+    def apply(weights: Arrays, *args: Any, pick: str | None = None, **kwargs: Any) -> jax.Array:
+        inputs = jax.tree.map(_on_device, (weights, args, kwargs))
+        # TPUs and GPUs would otherwise round float32 products to far fewer bits.
+        is_exact = any(weight.dtype == jnp.float32 for weight in weights.values())
+        precision = jax.default_matmul_precision("highest" if is_exact else "default")
+        with torch.no_grad(), precision, warnings.catch_warnings():
+            # Flux computes its position angles in float64, which JAX rounds to float32.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            return interop.call_torch(functools.partial(call, pick=pick), *inputs)
+
+    return {name: _array(tensor) for name, tensor in tensors.items()}, apply
+
+
+def _on_device(value: Any) -> Any:
+    return jnp.asarray(value) if isinstance(value, np.ndarray) else value
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    if tensor.dtype == torch.int64:  # JAX's integers have 32 bits
+        tensor = tensor.int()
+    return abstract(tensor) if tensor.is_meta else to_numpy(tensor)
+
+
+def abstract(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tensor.shape, jnp.dtype(str(tensor.dtype).removeprefix("torch.")))

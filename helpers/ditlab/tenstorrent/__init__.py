@@ -1,0 +1,19 @@
+"""Trace models with Tenstorrent's ttnn, and prepare them for a card. See notebooks 05 and 06."""
+
+from ditlab._full_size import on_meta
+from ditlab.tenstorrent._device import Session, has_card, open_session, round_trip
+from ditlab.tenstorrent._show import show_svg
+from ditlab.tenstorrent._trace import Trace, trace
+from ditlab.tenstorrent._ttnn import import_ttnn
+
+__all__ = [
+    "Session",
+    "Trace",
+    "has_card",
+    "import_ttnn",
+    "on_meta",
+    "open_session",
+    "round_trip",
+    "show_svg",
+    "trace",
+]

@@ -1,0 +1,33 @@
+"""Show a graph in a notebook, with pictures beside it."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+
+from IPython.display import display
+from PIL import Image
+
+from ditlab._grid import make_grid
+
+
+def show_svg(svg: str, beside: Sequence[Image.Image] = ()) -> None:
+    """Show Graphviz's SVG text inline. `beside` are pictures for a column at its right."""
+    found = re.search(r'<svg width="([\d.]+)pt" height="([\d.]+)pt"', svg)
+    if not found:
+        raise ValueError("show_svg takes SVG text from Graphviz, such as Trace.svg() returns.")
+    width, height = (round(float(points) * 4 / 3) for points in found.groups())
+    body = re.sub(r"<!--.*?-->\n?", "", svg[found.start() :], flags=re.DOTALL)
+    if beside:
+        column, png = make_grid(beside, columns=1, size=192), io.BytesIO()
+        column.save(png, "PNG")
+        body += (
+            f'<image x="{width + 16}" width="{column.width}" height="{column.height}" '
+            f'href="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"/>'
+        )
+        width, height = width + 16 + column.width, max(height, column.height)
+    page = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}">{body}</svg>'
+    )
+    display({"image/svg+xml": page, "text/plain": "<graph>"}, raw=True)
