@@ -1,6 +1,5 @@
 """Downloads, with the real client against a stand-in for the Hub on this machine."""
 
-
 import pytest
 import torch
 from huggingface_hub import constants

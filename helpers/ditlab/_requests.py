@@ -53,7 +53,7 @@ def check_size(height: Any, width: Any, tokens: tuple[int, int] | None = None) -
     else:
         return height, width
     # Aim at the same proportions, scaled into the range.
-    count_now = height * width / STEP**2
+    count_now = max(height, STEP) * max(width, STEP) / STEP**2
     scale = (min(max(count_now, low), high) / count_now) ** 0.5
     rows, columns = height * scale / STEP, width * scale / STEP
     near = {

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.export
 import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from ditlab import _requests
+from ditlab import _bundle, _requests
 from ditlab._checks import finite_number, seed_number, whole_number
 from ditlab._paths import PathLike
-from ditlab.deploy import _bundle
 from ditlab.deploy._inputs import noise_levels, start_noise
 
 

@@ -1,6 +1,8 @@
 """Load the mini Flux, or a real one."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -45,7 +47,7 @@ def load_flux(
         plan(_files.count_parameters(configs), where, asked)
 
     root = locate(source, _NAMED, lambda repo: _files.from_hub(repo, check_room))
-    with torch.random.fork_rng(devices=[]):
+    with _no_side_effects():
         if root.resolve() == data_path("mini_flux"):
             return tidy_progress(_load_mini(root, asked or torch.float32).to(where))
         _files.check_index(root)
@@ -66,6 +68,18 @@ def load_flux(
     else:
         pipe.to(where)
     return tidy_progress(pipe)
+
+
+@contextmanager
+def _no_side_effects() -> Iterator[None]:
+    state = torch.get_rng_state()  # by hand, since importing torchax breaks fork_rng
+    try:
+        with warnings.catch_warnings():
+            # Its successor is silently ignored by the older diffusers that we also support.
+            warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
+            yield
+    finally:
+        torch.set_rng_state(state)
 
 
 def _load_mini(root: Path, dtype: torch.dtype) -> FluxPipeline:

@@ -1,6 +1,8 @@
 """Write a Flux pipeline as a bundle, which `ditlab.deploy` runs without torch."""
 
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -8,13 +10,14 @@ from typing import Any
 
 import diffusers
 import jax
+import jax.export
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
+from ditlab import _bundle
 from ditlab._paths import PathLike
 from ditlab._requests import STEP, check_size, notice_size
-from ditlab.deploy import _bundle
 from ditlab.jaxport._stages import Stages
 
 _SCHEDULE = (
@@ -67,7 +70,7 @@ def export(
     }
     pins = "".join(f"{name}=={version(name)}\n" for name in _RUNS_ON)
 
-    with _bundle.writing(Path(folder).expanduser(), manifest, pins) as draft:
+    with _bundle.writing(Path(folder).expanduser(), manifest, pins) as draft, _no_locations():
 
         def write(name: str, stage: Any, models: Sequence[str], *inputs: Any) -> Any:
             used = {model: weights[model] for model in models}
@@ -102,7 +105,21 @@ def export(
             for name, array in arrays.items()
         }
         save_file(flat, draft / "weights.safetensors")
+        # safetensors makes it private to this user, and bundles are served by others.
+        shutil.copymode(draft / "embed.jaxexport", draft / "weights.safetensors")
     return Path(folder).expanduser()
+
+
+@contextmanager
+def _no_locations() -> Iterator[None]:
+    """Keep the paths of this machine's source files out of the exported code."""
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
 
 
 def _checked_sizes(sizes: Any) -> list[tuple[int, int]]:

@@ -21,7 +21,7 @@ def partition_spec(name: str) -> PartitionSpec:
 
 
 def checked_mesh(mesh: Any, heads: int) -> Mesh:
-    """Return the mesh with automatic axes, which torchax needs and newer JAX does not default to."""
+    """Return the mesh with automatic axes, which torchax needs and newer JAX leaves out."""
     if not isinstance(mesh, Mesh) or set(mesh.axis_names) != {"data", "model"}:
         raise ValueError("mesh must be a jax.sharding.Mesh with the axes 'data' and 'model'.")
     if heads % mesh.shape["model"]:

@@ -21,7 +21,7 @@ def has_card() -> bool:
 
 
 def round_trip(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
-    """Convert a tensor to tiles of a ttnn type such as `ttnn.bfloat8_b`, and back. Needs no card."""
+    """Convert a tensor to tiles of a type such as `ttnn.bfloat8_b`, and back. Needs no card."""
     ttnn = import_ttnn()
     # ttnn packs tiles for a particular chip, so without one it must be told what to assume.
     chip = {"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(data_path("tenstorrent/n150.yaml"))}

@@ -1,0 +1,200 @@
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import ditlab
+from ditlab import _bundle, deploy
+from small_flux import small_flux
+from support import DATA, ROOT, seeded
+
+V1 = DATA / "bundle_v1"
+
+
+@pytest.fixture(scope="module")
+def exported(dev, tmp_path_factory):
+    return ditlab.jaxport.export(
+        dev, tmp_path_factory.mktemp("a bundle"), sizes=[(32, 48), (16, 16)]
+    )
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return shutil.copytree(V1, tmp_path / "bundle")
+
+
+def gap(a, b):
+    return np.abs(np.asarray(a, int) - np.asarray(b)).max()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_it_matches_torch(exported, dev):
+    model = deploy.load(exported)
+    for steps, guidance, seed in [(2, 3.5, 0), (5, 1.0, 2**40 + 7)]:
+        found = model(["a fox", ""], steps=steps, guidance=guidance, seed=seed)
+        options = {"num_inference_steps": steps, "guidance_scale": guidance}
+        expected = dev(["a fox", ""], height=32, width=48, **options, generator=seeded(seed)).images
+        assert max(map(gap, found, expected)) <= 1
+    assert model("a", steps=2) == model("a", steps=2) != model("a", steps=2, seed=1)
+    noise = torch.randn(1, 16, 4, 6, generator=seeded(3))
+    assert gap(model("a", steps=2, noise=noise)[0], model("a", steps=2, seed=3)[0]) <= 1
+    with pytest.warns(UserWarning, match="CLIP reads 77 of its 102 tokens"):
+        model("x" * 100, steps=1)
+    with pytest.raises(ValueError, match=r"height=48, width=32 was not exported.*\(32, 48\)"):
+        model("a", height=48, width=32)
+
+
+def test_it_holds_no_local_path_and_no_torch(exported):
+    for name, content in contents(exported).items():
+        assert b"site-packages" not in content, name
+    assert "torch" not in (exported / "requirements.txt").read_text()
+
+
+def test_bfloat16_without_guidance(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pipe = small_flux("schnell").to(torch.bfloat16)
+    ditlab.jaxport.export(pipe, "new/relative", sizes=[(32, 16)], platforms=["cpu", "tpu"])
+    noise = torch.randn(1, 16, 4, 2, generator=seeded(), dtype=torch.bfloat16).float()
+    expected = pipe(
+        "a", height=32, width=16, num_inference_steps=4, max_sequence_length=256, generator=seeded()
+    )
+    assert gap(deploy.load("new/relative")("a", noise=noise)[0], expected.images[0]) <= 0.1 * 255
+
+
+def test_version_1_still_draws_its_picture(tmp_path):
+    archive = shutil.make_archive(tmp_path / "v1", "zip", DATA, V1.name)
+    for source in (V1, archive):
+        (picture,) = deploy.load(source)("a fox", steps=2, seed=1)
+        assert gap(picture, Image.open(DATA / "bundle_v1.png")) <= 1
+
+
+def test_its_requirements_run_it_in_a_new_environment(exported, tmp_path):
+    pytest.importorskip("uv")
+    uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "env/bin/python"
+    subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path / "env"], check=True)
+    for wanted in (["-r", exported / "requirements.txt"], ["--no-deps", ROOT]):
+        subprocess.run([*uv, "pip", "install", "--python", python, *wanted], check=True)
+    program = f"""
+import importlib.util, sys
+assert not importlib.util.find_spec("torch")
+def forbid(event, _):
+    assert event not in ("socket.connect", "socket.getaddrinfo", "pickle.find_class"), event
+import ditlab.deploy
+sys.addaudithook(forbid)
+ditlab.deploy.load({str(exported)!r})("a fox", steps=2)[0].save("a.png")
+assert ditlab.data_path("mini_dit/model.safetensors").is_relative_to(sys.prefix)
+assert ditlab.data_path("mini_flux/transformer/config.json").is_file()
+"""
+    subprocess.run([python, "-c", program], cwd=tmp_path, check=True)
+    assert gap(Image.open(tmp_path / "a.png"), deploy.load(exported)("a fox", steps=2)[0]) <= 1
+
+
+@pytest.mark.parametrize("role", ["manifest", "weights", "embed", "step", "t5_tokenizer"])
+@pytest.mark.parametrize("fault", ["cut off", "altered", "missing"])
+def test_a_damaged_file_is_named(bundle, role, fault):
+    (file,) = bundle.glob(f"{role}*")
+    whole = file.read_bytes()
+    file.unlink()
+    if fault != "missing":
+        altered = whole.replace(b"1", b"2") if role != "manifest" else whole.replace(b"3.5", b"4.5")
+        file.write_bytes(whole[:-20] if fault == "cut off" else altered)
+    with pytest.raises((OSError, ValueError), match=f"{file.name} .*{fault}"):
+        deploy.load(bundle)
+
+
+def reseal(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest | {"sha256": _bundle.seal(manifest)}))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(version=2), "version 2.*Upgrade ditlab"),
+        (lambda m: m.update(platforms=["rocm"]), "exported for the platform rocm"),
+        (lambda m: m["files"]["weights"].update(path="../outside"), "points outside"),
+        (
+            lambda m: m["files"]["weights"].update(path=str(DATA / "bundle_v1.png")),
+            "points outside",
+        ),
+        (lambda m: m["files"]["weights"].update(path="link"), "points outside"),
+    ],
+)
+def test_manifests_that_are_refused(bundle, change, message):
+    (bundle / "link").symlink_to(DATA / "bundle_v1.png")
+    reseal(bundle, change)
+    with pytest.raises(ValueError, match=message):
+        deploy.load(bundle)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
+def test_another_folder_is_never_overwritten(dev, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for target in (tmp_path, tmp_path / name):
+        with pytest.raises(FileExistsError, match="not a bundle"):
+            ditlab.jaxport.export(dev, target, sizes=[(16, 16)])
+    assert contents(tmp_path) == {name: b"{}"}
+
+
+@pytest.mark.parametrize("sizes", [[], (256, 256), [(250, 256)], None])
+def test_bad_sizes_write_nothing(dev, tmp_path, sizes):
+    with pytest.raises(ValueError, match="sizes"):
+        ditlab.jaxport.export(dev, tmp_path / "new", sizes=sizes)
+    assert not [*tmp_path.iterdir()]
+
+
+SAVE = """
+import os, sys
+from pathlib import Path
+from ditlab import _bundle
+left = int(sys.argv[2])
+def die_in_time(event, _):
+    global left
+    if event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir") and (left := left - 1) < 0:
+        os._exit(9)
+sys.addaudithook(die_in_time)
+with _bundle.writing(Path(sys.argv[1]), {"new": True}, "pins") as draft:
+    (draft / "weights.safetensors").write_text("new weights")
+    (draft / "embed.jaxexport").write_text("new function")
+"""
+
+
+def test_a_kill_at_any_point_leaves_a_whole_bundle(bundle):
+    (bundle / "notes.txt").write_text("mine")
+    seen, point = set(), 0
+    while subprocess.run([sys.executable, "-c", SAVE, bundle, str(point)]).returncode == 9:
+        manifest, _ = _bundle.read(bundle)
+        seen.add("new" in manifest)
+        point += 1
+    assert seen == {False, True}, "kills should land both before and after the switch"
+    _, files = _bundle.read(bundle)
+    kept = {bundle / name for name in ("manifest.json", "requirements.txt", "notes.txt")}
+    assert {*bundle.iterdir()} == kept | {*files.values()}
+
+
+@pytest.mark.parametrize("successes", [0, 1, 2])
+def test_a_full_disk_leaves_the_earlier_bundle(bundle, monkeypatch, successes):
+    before, left = contents(bundle), iter(range(successes))
+
+    def fsync(_):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match=r"No space left.*still whole"):  # noqa: SIM117
+        with _bundle.writing(bundle, {}, "pins") as draft:
+            (draft / "weights.safetensors").write_text("new weights")
+            (draft / "embed.jaxexport").write_text("new function")
+    assert contents(bundle) == before
+    assert len([*bundle.iterdir()]) == len(before)

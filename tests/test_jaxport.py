@@ -1,0 +1,153 @@
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import ditlab
+from small_flux import small_flux
+from support import assert_near, seeded
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+CALL = {
+    "height": 32,
+    "width": 48,
+    "num_inference_steps": 3,
+    "output_type": "pt",
+    "max_sequence_length": 40,
+}
+PROMPTS = ["a fox", "an owl at night"]
+
+
+def mesh(data, model):
+    return jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (data, model)), ("data", "model"))
+
+
+@pytest.fixture(scope="module")
+def ported(dev):
+    return ditlab.jaxport.to_jax(dev)
+
+
+def assert_same(ported, pipe, prompt=PROMPTS, within=1e-3, **options):
+    found, expected = (
+        one(prompt, **CALL | options, generator=seeded()).images for one in (ported, pipe)
+    )
+    assert_near(found, expected.float(), within)
+
+
+def test_it_matches_torch_and_compiles_once(ported, dev, caplog):
+    assert_same(ported, dev)
+    with jax.log_compiles():
+        assert_same(ported, dev, ["new", "words"], guidance_scale=1, num_inference_steps=5)
+        assert_same(
+            ported, dev, "one", num_images_per_prompt=2, prompt_2="other", sigmas=[1.0, 0.3]
+        )
+        assert "Compiling" not in caplog.text
+        assert_same(ported, dev, "one", output_type="latent", latents=torch.ones(1, 6, 64))
+        assert "Compiling" in caplog.text, "a new batch size should have compiled"
+
+
+def test_the_mini_matches_torch(mini_flux):
+    options = {"height": 128, "width": 144, "num_inference_steps": 8, "max_sequence_length": 20}
+    assert_same(ditlab.jaxport.to_jax(mini_flux), mini_flux, "a fox at night", **options)
+
+
+def test_schnell_in_bfloat16():
+    pipe = small_flux("schnell").to(torch.bfloat16)
+    assert_same(ditlab.jaxport.to_jax(pipe), pipe, within=0.1)
+
+
+def test_torch_is_left_working(dev_folder):
+    pipe = ditlab.load_flux(dev_folder, device="cpu")
+    before = pipe("a", **CALL, generator=seeded()).images
+    ditlab.jaxport.to_jax(pipe)
+    second = ditlab.jaxport.to_jax(pipe)
+    for again in (pipe, ditlab.load_flux(dev_folder, device="cpu")):
+        assert_near(again("a", **CALL, generator=seeded()).images, before, 0)
+    pipe.transformer.x_embedder.weight.data.zero_()
+    assert np.any(second.weights["transformer"]["x_embedder.weight"]), "it holds a copy"
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"height": 40}, "nearest valid"),
+        ({"negative_prompt": "x"}, "does not take negative_prompt"),
+        ({"latents": torch.ones(1, 2, 3)}, "must have the shape"),
+        ({"generator": [seeded()] * 3}, "one for each of the 2"),
+        ({"num_inference_steps": 0}, "steps must be"),
+        ({"output_type": "png"}, "output_type"),
+    ],
+)
+def test_bad_calls(ported, bad, message):
+    with pytest.raises(ValueError, match=message):
+        ported(PROMPTS, **CALL | bad)
+
+
+@pytest.mark.parametrize(("data", "model"), [(1, 4), (2, 2)])
+def test_sharded_equals_torch(dev, data, model):
+    sharded = ditlab.jaxport.to_jax(dev, mesh=mesh(data, model))
+    weight = sharded.weights["transformer"]["transformer_blocks.0.attn.to_q.weight"]
+    assert {shard.data.shape for shard in weight.addressable_shards} == {(32 // model, 32)}
+    assert_same(sharded, dev)
+
+
+def test_bad_meshes(dev):
+    three = jax.sharding.Mesh(np.array([jax.devices("cpu")[:3]]), ("data", "model"))
+    with pytest.raises(ValueError, match=r"cannot be split 3 ways.*\[1, 2, 4\]"):
+        ditlab.jaxport.to_jax(dev, mesh=three)
+    with pytest.raises(ValueError, match="'data' and 'model'"):
+        ditlab.jaxport.to_jax(dev, mesh=jax.make_mesh((4,), ("x",)))
+
+
+def start_hosts(folder, out, timeouts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = [
+        sys.executable,
+        ditlab.data_path("scripts/flux_on_hosts.py"),
+        "a fox",
+        f"--model={folder}",
+    ]
+    shared = [
+        *script,
+        f"--coordinator={address}",
+        "--processes=2",
+        f"--out={out}",
+        "--size",
+        "32",
+        "32",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return [
+        subprocess.Popen([*shared, f"--process={n}", f"--timeout={t}"], **pipes)
+        for n, t in enumerate(timeouts)
+    ]
+
+
+def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
+    first, second = start_hosts(dev_folder, tmp_path / "a.png", [120, 120])
+    try:
+        while "of 2 devices" not in (line := second.stdout.readline()):
+            assert line, second.stderr.read()
+        second.kill()
+        _, errors = first.communicate(timeout=600)
+    finally:
+        first.kill()
+        second.kill()
+    assert first.returncode == 1
+    assert "A peer has died" in errors
+    assert not (tmp_path / "a.png").exists()
+
+
+def test_a_peer_that_never_starts_gives_a_time_out(dev_folder, tmp_path):
+    (alone,) = start_hosts(dev_folder, tmp_path / "a.png", [2])
+    try:
+        assert "Gave up connecting: timed out after 2 s" in alone.communicate(timeout=600)[1]
+    finally:
+        alone.kill()
