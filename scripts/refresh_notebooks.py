@@ -28,7 +28,7 @@ def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNo
 
 def refresh(name: str, from_text: bool) -> None:
     path, twin = NOTEBOOKS / f"{name}.ipynb", TWINS / f"{name}.md"
-    notebook = jupytext.read(twin, "md:myst") if from_text else nbformat.read(path, as_version=4)
+    notebook = jupytext.read(twin, fmt="md:myst") if from_text else nbformat.read(path, 4)
     standardise(notebook, name, repository())
     notebook = formatted(notebook, name)
     count, start = len(notebook.cells), time.perf_counter()

@@ -56,6 +56,12 @@ def test_the_mini_matches_torch(mini_flux):
     assert_same(ditlab.jaxport.to_jax(mini_flux), mini_flux, "a fox at night", **options)
 
 
+def test_an_unusual_vae_goes_through_torchax():
+    pipe = small_flux("dev")
+    pipe.vae = type(pipe.vae).from_config({**pipe.vae.config, "act_fn": "relu"}).eval()
+    assert_same(ditlab.jaxport.to_jax(pipe), pipe, "a")
+
+
 def test_schnell_in_bfloat16():
     pipe = small_flux("schnell").to(torch.bfloat16)
     assert_same(ditlab.jaxport.to_jax(pipe), pipe, within=0.1)

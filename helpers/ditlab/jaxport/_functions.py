@@ -46,15 +46,18 @@ def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
 
     def apply(weights: Arrays, *args: Any, pick: str | None = None, **kwargs: Any) -> jax.Array:
         inputs = jax.tree.map(_on_device, (weights, args, kwargs))
-        # TPUs and GPUs would otherwise round float32 products to far fewer bits.
-        is_exact = any(weight.dtype == jnp.float32 for weight in weights.values())
-        precision = jax.default_matmul_precision("highest" if is_exact else "default")
-        with torch.no_grad(), precision, warnings.catch_warnings():
+        with torch.no_grad(), precision_of(weights), warnings.catch_warnings():
             # Flux computes its position angles in float64, which JAX rounds to float32.
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
             return interop.call_torch(functools.partial(call, pick=pick), *inputs)
 
     return {name: _array(tensor) for name, tensor in tensors.items()}, apply
+
+
+def precision_of(weights: Arrays) -> Any:
+    """Return a context in which float32 stays float32. TPUs and GPUs would round its products."""
+    is_exact = any(weight.dtype == jnp.float32 for weight in weights.values())
+    return jax.default_matmul_precision("highest" if is_exact else "default")
 
 
 def _on_device(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Flux's stages as pure JAX functions, which both the JAX pipeline and a bundle are made of."""
 
+from collections import OrderedDict
+
 import diffusers
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,8 @@ import torch
 
 from ditlab._requests import STEP
 from ditlab.flux._pipeline import settings_of
-from ditlab.jaxport._functions import Arrays, as_function
+from ditlab.jaxport import _decoder
+from ditlab.jaxport._functions import Arrays, as_function, precision_of
 
 
 class Stages:
@@ -25,7 +28,8 @@ class Stages:
         if 2 * pipe.vae_scale_factor != STEP:
             raise ValueError(f"Flux's VAE shrinks by 8, and this one by {pipe.vae_scale_factor}.")
         # Without the VAE's encoder, which is never used.
-        decoder = torch.nn.Sequential(*filter(None, [pipe.vae.post_quant_conv, pipe.vae.decoder]))
+        parts = {"post_quant_conv": pipe.vae.post_quant_conv, "decoder": pipe.vae.decoder}
+        decoder = torch.nn.Sequential(OrderedDict(item for item in parts.items() if item[1]))
         modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2, "vae": decoder}
         self.weights: dict[str, Arrays] = {}
         self._apply = {}
@@ -67,9 +71,14 @@ class Stages:
     def decode(self, weights: Arrays, latents: jax.Array) -> jax.Array:
         """Packed latents -> float32 pixels (n, height, width, 3) from 0 to 1."""
         count, rows, columns, _ = latents.shape
-        grid = latents.reshape(count, rows, columns, -1, 2, 2).transpose(0, 3, 1, 4, 2, 5)
-        grid = grid.reshape(count, -1, 2 * rows, 2 * columns)
+        grid = latents.reshape(count, rows, columns, -1, 2, 2).transpose(0, 1, 4, 2, 5, 3)
+        grid = grid.reshape(count, 2 * rows, 2 * columns, -1)
         grid = grid / self._vae.scaling_factor + (self._vae.shift_factor or 0)
-        dtype = next(iter(weights["vae"].values())).dtype
-        pixels = self._apply["vae"](weights["vae"], grid.astype(dtype)).astype(jnp.float32)
-        return (pixels / 2 + 0.5).clip(0, 1).transpose(0, 2, 3, 1)
+        grid = grid.astype(weights["vae"]["decoder.conv_in.weight"].dtype)
+        if _decoder.is_plain(self._vae):
+            with precision_of(weights["vae"]):
+                pixels = _decoder.decode(weights["vae"], grid, self._vae)
+        else:
+            pixels = self._apply["vae"](weights["vae"], jnp.moveaxis(grid, 3, 1))
+            pixels = jnp.moveaxis(pixels, 1, 3)
+        return (pixels.astype(jnp.float32) / 2 + 0.5).clip(0, 1)
