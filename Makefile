@@ -5,13 +5,15 @@ RUN := $(VENV)/bin/python -m
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab test lint notebooks
+.PHONY: help setup lab test test-mutations test-card lint notebooks
 
 help:
 	@echo "make lab        open the notebooks in JupyterLab"
 	@echo "make test       run ruff, mypy, the tests and every notebook"
 	@echo "make setup      only install, into $(VENV); the others do this when needed"
 	@echo "make lint       run ruff and mypy"
+	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
+	@echo "make test-card  run the ttnn blocks on a Tenstorrent card"
 	@echo "make notebooks  run the notebooks again, and save their outputs and text twins"
 
 setup:
@@ -29,6 +31,12 @@ lint: setup
 # The committed outputs are those of the mini profile.
 test: lint
 	DITLAB_PROFILE=mini $(RUN) pytest --nbval $(ARGS)
+
+test-mutations: setup
+	DITLAB_PROFILE=mini $(RUN) pytest tests -m mutation $(ARGS)
+
+test-card: setup
+	$(RUN) pytest tests -m card $(ARGS)
 
 notebooks: setup
 	$(VENV)/bin/python scripts/refresh_notebooks.py $(ARGS)

@@ -1,6 +1,8 @@
 """Compile a Flux transformer once, for a whole range of picture sizes."""
 
 import copy
+import importlib
+import logging
 import os
 import shutil
 import sys
@@ -10,6 +12,7 @@ import diffusers
 import torch
 
 from ditlab._checks import whole_number
+from ditlab.flux._onednn import with_onednn
 from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress
 
 
@@ -22,10 +25,17 @@ def check_compiler() -> None:
             "`sudo apt install g++`. macOS: `xcode-select --install`. conda: `conda install "
             "cxx-compiler`. Windows: use WSL. If you have another one, set CXX to it."
         )
+    # Inductor imports this, and without a GPU it may then log a needless line about CUDA.
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    logger.disabled, before = True, logger.disabled
+    try:
+        importlib.import_module(logger.name)
+    finally:
+        logger.disabled = before
 
 
 def compile_for_sizes(
-    pipe: diffusers.FluxPipeline, tokens: tuple[int, int], **options: Any
+    pipe: diffusers.FluxPipeline, tokens: tuple[int, int], *, tune: bool = True, **options: Any
 ) -> FluxPipeline:
     """Return a pipeline whose transformer compiles on its first call, and then for no other size.
 
@@ -33,6 +43,7 @@ def compile_for_sizes(
 
     Args:
         tokens: the fewest and the most image tokens; a picture has height * width / 256.
+        tune: on an x86 CPU in float32, multiply through oneDNN.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
     """
     settings_of(pipe)
@@ -49,7 +60,8 @@ def compile_for_sizes(
         check_compiler()
         if pipe.transformer.device.type == "cuda" and "options" not in options:
             options.setdefault("mode", "reduce-overhead")
-    compiled = torch.compile(pipe.transformer, **{"fullgraph": True, **options})
+    model = with_onednn(pipe.transformer) if tune else pipe.transformer
+    compiled = torch.compile(model, **{"fullgraph": True, **options})
 
     def forward(hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any) -> Any:
         torch._dynamo.mark_dynamic(hidden_states, 1, min=low, max=high)

@@ -1,0 +1,77 @@
+"""Score the mini Flux on pairs of subject and setting that it never saw in training.
+
+The judge sees the whole picture for the setting, and its central 128 px for subject and size.
+"""
+
+import argparse
+import itertools
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from judge import features, fit_classifier
+from PIL import Image
+
+import ditlab
+from ditlab.training._scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
+
+
+def middle(picture: Image.Image) -> Image.Image:
+    left, top = (picture.width - 128) // 2, (picture.height - 128) // 2
+    return picture.crop((left, top, left + 128, top + 128))
+
+
+def whole(picture: Image.Image) -> Image.Image:
+    return picture.resize((64, 64), Image.Resampling.BOX)
+
+
+def judge(pictures: list[Image.Image], scenes: list[Scene], sizes: list[list[int]]) -> pd.DataFrame:
+    """Return, for each picture, whether classifiers fitted on painted scenes find each part."""
+    known, rng = all_scenes(), random.Random(0)
+    painted = [paint(scene, *rng.choice(sizes)) for scene in known]
+    found = {}
+    for view, parts in ((middle, ("subject", "size")), (whole, ("setting",))):
+        examples, drawn = features(map(view, painted)), features(map(view, pictures)).numpy()
+        for part in parts:
+            classifier = fit_classifier(examples, [getattr(scene, part) for scene in known])
+            found[part] = classifier.predict(drawn) == np.array([getattr(s, part) for s in scenes])
+    return pd.DataFrame(found)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--per-pair", type=int, default=4)
+    parser.add_argument("--bf16-vae", action="store_true", help="faster where the CPU has bfloat16")
+    parser.add_argument("--picture", type=Path, help="where to save the pictures")
+    args = parser.parse_args()
+
+    pipe, rng = ditlab.load_flux(), random.Random(1)
+    vae = ditlab.load_vae(dtype=torch.bfloat16 if args.bf16_vae else None)
+    table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
+    sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
+    wanted = itertools.islice(itertools.cycle(SIZES), args.per_pair)
+    scenes = [Scene(*pair, size) for size in wanted for pair in WITHHELD]
+    pictures = []
+    for seed, (scene, (height, width)) in enumerate(zip(scenes, itertools.cycle(sizes))):
+        options = {
+            "height": height,
+            "width": width,
+            "generator": torch.Generator().manual_seed(seed),
+        }
+        packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images
+        pictures += ditlab.decode(vae, pipe._unpack_latents(packed, height, width, 8))
+
+    right = judge(pictures, scenes, sizes)
+    right["subject and setting"] = right.subject & right.setting
+    for part, column in right.items():
+        print(f"{part}: {column.sum()} of {len(column)} ({column.mean():.1%})")
+    path, shown = args.picture or ditlab.output_path("withheld.jpg"), slice(2 * len(WITHHELD))
+    captions = [f"{scene.subject}, {scene.setting}" for scene in scenes[shown]]
+    ditlab.make_grid(pictures[shown], captions, columns=8, size=160).save(path, quality=88)
+    print(f"The first pictures: {path}")
+
+
+if __name__ == "__main__":
+    main()
