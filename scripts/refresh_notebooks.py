@@ -26,19 +26,34 @@ def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNo
     return nbformat.reads(text, as_version=4)
 
 
-def refresh(name: str, from_text: bool) -> None:
-    path, twin = NOTEBOOKS / f"{name}.ipynb", TWINS / f"{name}.md"
-    notebook = jupytext.read(twin, fmt="md:myst") if from_text else nbformat.read(path, 4)
-    standardise(notebook, name, repository())
-    notebook = formatted(notebook, name)
-    count, start = len(notebook.cells), time.perf_counter()
+def run(notebook: nbformat.NotebookNode) -> None:
+    count = len(notebook.cells)
     notebook.cells += [nbformat.v4.new_code_cell(answer) for answer in answers(notebook)]
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
         client.store_widget_state = False
-        env = {k: v for k, v in os.environ.items() if k != "DITLAB_OUTPUT"}
+        env = {name: value for name, value in os.environ.items() if name != "DITLAB_OUTPUT"}
         client.execute(cwd=folder, env=env | QUIET | {"DITLAB_PROFILE": "mini"})
     del notebook.cells[count:]
+
+
+def keep_outputs(notebook: nbformat.NotebookNode, saved: nbformat.NotebookNode) -> None:
+    new, old = ([c for c in one.cells if c.cell_type == "code"] for one in (notebook, saved))
+    if [c.source for c in new] != [c.source for c in old] or answers(notebook) != answers(saved):
+        sys.exit("The code has changed too, so the notebook must run. Leave --prose-only out.")
+    for cell, before in zip(new, old, strict=True):
+        cell.update(before)
+
+
+def refresh(name: str, from_text: bool, prose_only: bool) -> None:
+    path, twin, start = NOTEBOOKS / f"{name}.ipynb", TWINS / f"{name}.md", time.perf_counter()
+    notebook = jupytext.read(twin, fmt="md:myst") if from_text else nbformat.read(path, 4)
+    standardise(notebook, name, repository())
+    notebook = formatted(notebook, name)
+    if prose_only:
+        keep_outputs(notebook, nbformat.read(path, 4))
+    else:
+        run(notebook)
     standardise(notebook, name, repository())
     for target, text in ((path, nbformat.writes(notebook) + "\n"), (twin, twin_text(notebook))):
         with atomic(target) as draft:
@@ -50,13 +65,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", default=[""], help="such as 01; by default, all")
     parser.add_argument("--from-text", action="store_true", help="take the cells from the twins")
+    parser.add_argument("--prose-only", action="store_true", help="keep the outputs; run nothing")
     args = parser.parse_args()
     files = TWINS.glob("*.md") if args.from_text else NOTEBOOKS.glob("*.ipynb")
     names = sorted(file.stem for file in files if file.stem.startswith(tuple(args.prefixes)))
     if not names:
         parser.error(f"no notebook's name starts with {' or '.join(args.prefixes)}")
     for name in names:
-        refresh(name, args.from_text)
+        refresh(name, args.from_text, args.prose_only)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,8 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 # A torch matrix is (outputs, inputs). The last names in each are T5's.
-_BY_OUTPUT = (
-    r"(to_[qkv]|add_[qkv]_proj|net\.0\.proj|proj_mlp|\d\.proj_out|\.[qkv]|\.wi(_\d)?)\.\w+$"
-)
-_BY_INPUT = r"(to_out\.0|to_add_out|net\.2|\.linear|\.o|\.wo)\.weight$"
+_BY_OUTPUT = r"(to_[qkv]|add_[qkv]_proj|net\.0\.proj|proj_mlp|\.[qkv]|\.wi(_\d)?)\.\w+$"
+_BY_INPUT = r"(to_out\.0|to_add_out|net\.2|\.linear|\d\.proj_out|\.o|\.wo)\.weight$"
 
 
 def partition_spec(name: str) -> PartitionSpec:

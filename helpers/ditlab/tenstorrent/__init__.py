@@ -2,13 +2,14 @@
 
 from ditlab._full_size import on_meta
 from ditlab.tenstorrent._device import Session, has_card, open_session, round_trip
-from ditlab.tenstorrent._show import show_svg
+from ditlab.tenstorrent._show import dot_to_svg, show_svg
 from ditlab.tenstorrent._trace import Trace, trace
 from ditlab.tenstorrent._ttnn import import_ttnn
 
 __all__ = [
     "Session",
     "Trace",
+    "dot_to_svg",
     "has_card",
     "import_ttnn",
     "on_meta",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ditlab.tenstorrent._record import Call, Op
+from ditlab.tenstorrent._show import dot_to_svg, import_graphviz
 
 _STYLE = {"fontname": "DejaVu Sans,Verdana,sans-serif", "fontsize": 10}
 _BUSY, _MODULE, _OP = "#ffd9a0", "#d7e7f7", "#f1f1f1"
@@ -39,12 +40,9 @@ def _label(title: str, shapes: Any, flops: int = 0) -> str:
 
 def to_svg(root: Any, max_depth: int) -> str:
     """Draw the inside of a TorchModule operation, opening modules down to `max_depth` levels."""
-    try:
-        import pygraphviz
-    except ImportError as error:
-        raise ImportError("Drawing a trace needs `pip install 'pygraphviz>=2'`.") from error
-
-    picture = pygraphviz.AGraph(directed=True, ranksep=0.2, nodesep=0.2, labeljust="l", **_STYLE)
+    picture = import_graphviz().AGraph(
+        directed=True, ranksep=0.2, nodesep=0.2, labeljust="l", **_STYLE
+    )
     picture.node_attr.update(shape="box", style="filled,rounded", height=0.25, **_STYLE)
     picture.node_attr.update(color="#999999", margin="0.1,0.03")
     picture.edge_attr.update(color="#777777", arrowsize=0.6)
@@ -87,7 +85,7 @@ def to_svg(root: Any, max_depth: int) -> str:
     starts = [box(picture, _label("input", [one.shape]), "white", []) for one in root.inputs]
     ends = inside(root, picture, [*starts], 1)
     box(picture, _label("output", [one.shape for one in root.outputs]), "white", ends)
-    return picture.draw(format="svg", prog="dot").decode()
+    return dot_to_svg(picture.string())
 
 
 def _input_number(edge: Any) -> int:

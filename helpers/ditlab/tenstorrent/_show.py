@@ -1,14 +1,38 @@
-"""Show a graph in a notebook, with pictures beside it."""
+"""Render a graph, and show it in a notebook with pictures beside it."""
 
 import base64
 import io
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from IPython.display import display
 from PIL import Image
 
 from ditlab._grid import make_grid
+
+
+def import_graphviz() -> Any:
+    try:
+        import pygraphviz
+    except ImportError as error:
+        raise ImportError("Drawing a trace needs `pip install 'pygraphviz>=2'`.") from error
+    return pygraphviz
+
+
+def dot_to_svg(dot: str) -> str:
+    """Lay out a graph in Graphviz's DOT language with pygraphviz, which needs no `dot` program."""
+    graph, stderr = import_graphviz().AGraph(string=dot), os.dup(2)
+    try:
+        # The wheel's own fontconfig complains, from C, about newer systems' font settings.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            return graph.draw(format="svg", prog="dot").decode()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def show_svg(svg: str, beside: Sequence[Image.Image] = ()) -> None:
