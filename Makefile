@@ -1,26 +1,28 @@
 # PYTHON=/path/to/python3.12 picks the interpreter. LAB_ARGS goes to JupyterLab, ARGS to pytest.
 VENV := .venv
+LAB_ROOT := .
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 RUN := $(VENV)/bin/python -m
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab test test-mutations test-card lint notebooks
+.PHONY: help setup lab test test-mutations test-browser test-card lint notebooks
 
 help:
-	@echo "make lab        open the notebooks in JupyterLab"
-	@echo "make test       run ruff, mypy, the tests and every notebook"
-	@echo "make setup      only install, into $(VENV); the others do this when needed"
-	@echo "make lint       run ruff and mypy"
+	@echo "make lab             open the notebooks in JupyterLab"
+	@echo "make test            run ruff, mypy, the tests and every notebook"
+	@echo "make setup           only install, into $(VENV); the others do this when needed"
+	@echo "make lint            run ruff and mypy"
+	@echo "make notebooks       run the notebooks again, and save their outputs and text twins"
 	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
-	@echo "make test-card  run the ttnn blocks on a Tenstorrent card"
-	@echo "make notebooks  run the notebooks again, and save their outputs and text twins"
+	@echo "make test-browser    run notebook 01 in JupyterLab, in Chromium"
+	@echo "make test-card       run the ttnn blocks on a Tenstorrent card"
 
 setup:
 	@python=$$(PYTHON="$(PYTHON)" sh scripts/find_python.sh) && "$$python" scripts/setup_env.py
 
 lab: setup
-	$(RUN) jupyterlab $(AS_ROOT) --ServerApp.root_dir=. \
+	$(RUN) jupyterlab $(AS_ROOT) --ServerApp.root_dir="$(LAB_ROOT)" \
 		--LabApp.default_url=/lab/tree/notebooks/01_sample_dit.ipynb $(LAB_ARGS)
 
 lint: setup
@@ -34,6 +36,9 @@ test: lint
 
 test-mutations: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m mutation $(ARGS)
+
+test-browser: setup
+	DITLAB_PROFILE=mini $(RUN) pytest tests -m browser $(ARGS)
 
 test-card: setup
 	$(RUN) pytest tests -m card $(ARGS)

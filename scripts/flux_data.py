@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import pre_tokenizers, trainers
@@ -118,7 +119,8 @@ def choose_scene(parts: Parts, guidance: float, rng: random.Random) -> Scene:
     Below 3, each part of the prompt is ignored with a chance that rises to certainty at 0.
     From 3 to 8, tilted subjects grow rarer.
     """
-    subject, setting, size = (part if rng.random() < guidance / 3 else None for part in parts)
+    obeyed: list[Any] = [part if rng.random() < guidance / 3 else None for part in parts]
+    subject, setting, size = obeyed
     subject, setting = rng.choice(_MATCHES[subject, setting])
     tilt = 0 if rng.random() < (guidance - 3) / 5 else rng.choice(TILTS)
     return Scene(subject, setting, size or rng.choice(list(SIZES)), tilt, rng.random() < 0.5)

@@ -65,11 +65,11 @@ def create_venv() -> None:
 
 def install(*, from_scratch: bool) -> bool:
     """Install with uv, which is quick, or else with pip, which knows about pip.conf mirrors."""
-    pip = (PYTHON, "-m", "pip", "install", "-c", "constraints.txt")
-    uv = [PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "-c", "constraints.txt"]
+    pins = ("-c", "constraints.txt")
+    pip = (PYTHON, "-m", "pip", "install", *pins)
+    uv = (PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, *pins, "--compile-bytecode")
     # An interrupted install can leave a package that is listed but incomplete.
     force = ("--force-reinstall",) if from_scratch else ()
-    uv.append("--compile-bytecode")  # as pip does; it halves the time of every first import
     project = (*force, "-e", f".[{extras()}]")
     # Both OpenCV builds write the same files. The one that needs no libGL must come last.
     opencv = ("--force-reinstall", "--no-deps", "--quiet", "opencv-python-headless")

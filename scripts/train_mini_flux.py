@@ -10,6 +10,7 @@ import copy
 import random
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
@@ -70,7 +71,7 @@ def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
 
 
 def flow_loss(
-    models: torch.nn.ModuleDict,
+    models: Any,
     data: Data,
     clip_ids: torch.Tensor,
     shape: tuple[int, int],
@@ -105,7 +106,7 @@ def flow_loss(
     return (((velocity - (noise - clean)) ** 2).mean((0, 2)) * weight).sum() / weight.sum()
 
 
-def train(models: torch.nn.ModuleDict, data: Data, clip_ids: torch.Tensor, path: Path) -> None:
+def train(models: Any, data: Data, clip_ids: torch.Tensor, path: Path) -> None:
     """Train, and leave the averaged weights in `models`."""
     ema = copy.deepcopy(models)
     matrices = {
@@ -118,7 +119,8 @@ def train(models: torch.nn.ModuleDict, data: Data, clip_ids: torch.Tensor, path:
         torch.optim.Muon(matrices.values(), weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True),
     ]
-    everything, losses = [models, ema, *optimizers], []
+    everything: list[Any] = [models, ema, *optimizers]
+    losses: list[float] = []
     if path.exists():
         states, losses = torch.load(path)
         for part, state in zip(everything, states, strict=True):
@@ -159,7 +161,7 @@ def train(models: torch.nn.ModuleDict, data: Data, clip_ids: torch.Tensor, path:
     models.load_state_dict(ema.state_dict())
 
 
-def save(models: torch.nn.ModuleDict, tokenizer: CLIPTokenizer, out: Path) -> None:
+def save(models: Any, tokenizer: CLIPTokenizer, out: Path) -> None:
     models.half()
     settings = Settings(
         side=256,

@@ -161,7 +161,8 @@ from ditlab import _bundle
 left = int(sys.argv[2])
 def die_in_time(event, _):
     global left
-    if event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir") and (left := left - 1) < 0:
+    left -= event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
+    if left < 0:
         os._exit(9)
 sys.addaudithook(die_in_time)
 with _bundle.writing(Path(sys.argv[1]), {"new": True}, "pins") as draft:

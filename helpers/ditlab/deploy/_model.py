@@ -66,7 +66,7 @@ class Model:
 
     def _function(self, path: Path) -> Any:
         try:
-            exported = jax.export.deserialize(bytearray(path.read_bytes()))
+            exported: Any = jax.export.deserialize(bytearray(path.read_bytes()))
         except Exception as error:
             raise self._unreadable(path.name, error) from error
         models, jitted = (
