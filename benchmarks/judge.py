@@ -36,7 +36,7 @@ def features(pictures: Iterable[Image.Image]) -> torch.Tensor:
 
 def fit_classifier(known: torch.Tensor, labels: Sequence[Any]) -> Any:
     """Return a linear classifier on features."""
-    steps = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
+    steps = make_pipeline(StandardScaler(), LogisticRegression(alpha=10, max_iter=1000))
     return steps.fit(known.numpy(), list(labels))
 
 

@@ -113,16 +113,19 @@ def clip_tokenizer() -> CLIPTokenizer:
     return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=TEXT_TOKENS)
 
 
-def choose_scene(parts: Parts, guidance: float, rng: random.Random) -> Scene:
+def choose_scene(
+    parts: Parts, guidance: float, marks: tuple[float, float], rng: random.Random
+) -> Scene:
     """Pick a picture for a prompt. This is where the guidance value gets its meaning.
 
-    Below 3, each part of the prompt is ignored with a chance that rises to certainty at 0.
-    From 3 to 8, tilted subjects grow rarer.
+    Below the first mark, each part of the prompt is ignored with a chance that rises to certainty
+    at 0. From there to the second mark, tilted subjects die out.
     """
-    obeyed: list[Any] = [part if rng.random() < guidance / 3 else None for part in parts]
+    obeys, upright = marks
+    obeyed: list[Any] = [part if rng.random() < guidance / obeys else None for part in parts]
     subject, setting, size = obeyed
     subject, setting = rng.choice(_MATCHES[subject, setting])
-    tilt = 0 if rng.random() < (guidance - 3) / 5 else rng.choice(TILTS)
+    tilt = 0 if rng.random() < (guidance - obeys) / (upright - obeys) else rng.choice(TILTS)
     return Scene(subject, setting, size or rng.choice(list(SIZES)), tilt, rng.random() < 0.5)
 
 

@@ -10,7 +10,7 @@ import copy
 import random
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
@@ -26,12 +26,31 @@ from ditlab.flux._pipeline import SETTINGS_KEY
 from ditlab.training import Recipe
 from ditlab.training._scenes import known_words
 
-RECIPE = Recipe(steps=6000, learning_rate=3e-3, warmup_steps=100, ema_decay=0.995)
+
+class Lesson(NamedTuple):
+    """What one step trains on, and how hard."""
+
+    rate: float
+    share_large: float  # of canvases: small ones teach the subjects, large ones where the middle is
+    share_noisy: float  # of samples at the high noise that settles subject and layout
+    guidance_marks: tuple[float, float]  # see choose_scene
+
+
+BROAD = Recipe(steps=6000, learning_rate=3e-3, warmup_steps=100, ema_decay=0.995)
+SHARP = Recipe(steps=2000, learning_rate=2e-3, warmup_steps=30)
+STEPS = BROAD.steps + SHARP.steps
 TOKENS_PER_BATCH = 1536  # a step has two batches, each of one shape
 SMALL_SHAPES = [(r, c) for r in range(8, 12) for c in range(8, 12)]
 LARGE_SHAPES = [(r, c) for r in range(8, 28) for c in range(8, 28) if 121 < r * c <= 264]
 # Guidance is embedded as sines of 1000 times its value. Only the slow ones say anything smooth.
 SLOW_WAVES = (torch.arange(256) % 128 >= 86).float()
+
+
+def lesson_at(step: int) -> Lesson:
+    """First all poses alike; then mostly the upright ones, which the default guidance asks for."""
+    if step < BROAD.steps:
+        return Lesson(BROAD.rate(step), 0.15 if step < BROAD.steps / 5 else 0.7, 0.35, (3, 8))
+    return Lesson(SHARP.rate(step - BROAD.steps), 0.55, 0.2, (2, 3.2))
 
 
 def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
@@ -74,21 +93,26 @@ def flow_loss(
     models: Any,
     data: Data,
     clip_ids: torch.Tensor,
-    shape: tuple[int, int],
+    lesson: Lesson,
     rng: random.Random,
 ) -> torch.Tensor:
+    shape = rng.choice(LARGE_SHAPES if rng.random() < lesson.share_large else SMALL_SHAPES)
     rows, columns = shape
     count = round(TOKENS_PER_BATCH / (rows * columns))
     prompts = [0 if rng.random() < 0.02 else rng.randrange(len(data.prompts)) for _ in range(count)]
     guidance = [rng.uniform(0, 3) if rng.random() < 0.15 else rng.uniform(3, 8) for _ in prompts]
-    scenes = [choose_scene(data.parts[p], g, rng) for p, g in zip(prompts, guidance, strict=True)]
+    scenes = [
+        choose_scene(data.parts[p], g, lesson.guidance_marks, rng)
+        for p, g in zip(prompts, guidance, strict=True)
+    ]
     clean = stretch(data.latents[[data.scenes[scene] for scene in scenes]], rows, columns)
     clean = FluxPipeline._pack_latents(clean.contiguous(), count, 4, 2 * rows, 2 * columns)
     # Now and then one encoder gets the empty prompt, so that the model learns to read both.
     muted, prompt = torch.rand(count), torch.tensor(prompts)
-    # Subject and layout are settled at high noise, so a third of the samples go there.
     t = torch.where(
-        torch.rand(count) < 0.35, 1 - 0.2 * torch.rand(count), (torch.randn(count) + 0.3).sigmoid()
+        torch.rand(count) < lesson.share_noisy,
+        1 - 0.2 * torch.rand(count),
+        (torch.randn(count) + 0.3).sigmoid(),
     )
     noise = torch.randn_like(clean)
     ids = FluxPipeline._prepare_latent_image_ids(1, rows, columns, "cpu", torch.float32)
@@ -132,24 +156,22 @@ def train(models: Any, data: Data, clip_ids: torch.Tensor, path: Path) -> None:
         )
     # On CPUs, torch 2.12's fused attention has a slow bfloat16 backward pass.
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    with sdpa_kernel(SDPBackend.MATH), progress_bar("Flux", RECIPE.steps, True, len(losses)) as bar:
-        for step in range(len(losses), RECIPE.steps):
+    with sdpa_kernel(SDPBackend.MATH), progress_bar("Flux", STEPS, True, len(losses)) as bar:
+        for step in range(len(losses), STEPS):
             torch.manual_seed(step)
             rng = random.Random(step)
-            # Small canvases teach the subjects cheaply, and large ones teach where the middle is.
-            share_large = 0.15 if step < RECIPE.steps / 5 else 0.7
+            lesson = lesson_at(step)
             models.zero_grad()
             total = 0.0
             for _ in range(2):
-                shape = rng.choice(LARGE_SHAPES if rng.random() < share_large else SMALL_SHAPES)
-                loss = flow_loss(models, data, clip_ids, shape, rng) / 2
+                loss = flow_loss(models, data, clip_ids, lesson, rng) / 2
                 loss.backward()
                 total += loss.item()
             torch.nn.utils.clip_grad_norm_(models.parameters(), 1.0, error_if_nonfinite=True)
             for optimizer, share in zip(optimizers, (1.0, 0.5), strict=True):
-                optimizer.param_groups[0]["lr"] = share * RECIPE.rate(step)
+                optimizer.param_groups[0]["lr"] = share * lesson.rate
                 optimizer.step()
-            decay = min(RECIPE.ema_decay, (step + 1) / (step + 10))
+            decay = min(BROAD.ema_decay, (step + 1) / (step + 10))
             for average, current in zip(ema.parameters(), models.parameters(), strict=True):
                 average.data.lerp_(current.data, 1 - decay)
             losses.append(total)

@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--process", type=int, required=True, help="this one's number, from 0")
     parser.add_argument("--model", default="mini", help="what ditlab.load_flux takes")
     parser.add_argument("--size", type=int, nargs=2, default=(None, None), metavar=("H", "W"))
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--timeout", type=int, default=900, help="seconds for each shared task")
     parser.add_argument("--out", default="flux.png")
@@ -85,6 +86,7 @@ def main() -> None:
             args.prompt,
             height=args.size[0],
             width=args.size[1],
+            num_inference_steps=args.steps,
             generator=torch.Generator().manual_seed(args.seed),
         ).images
         if args.process == 0:
