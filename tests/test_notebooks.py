@@ -22,7 +22,7 @@ FAULTS = {
     "02": ("time_proj.downscale_freq_shift = 0", "time_proj.downscale_freq_shift = 0.5"),
     "03": ("labels = torch.where(dropped, null, labels)", "labels = labels.clone()"),
     "05": ("torch.as_tensor(latents) / scale", "latents / scale"),
-    "06": ("is_causal=False", "is_causal=True"),
+    "06": ('"is_causal": False', '"is_causal": True'),
     "07": ("(sigmas[i + 1] - sigmas[i]) * velocity", "-velocity / steps"),
     "08": ('methods_to_compile=["decode"]', 'methods_to_compile=["forward"]'),
     "09": ('return P(None, "model")  # by input', "return P()"),
