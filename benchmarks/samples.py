@@ -34,8 +34,8 @@ def weights_tag(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def training_set(per_class: int = MINI_PER_CLASS) -> tuple[list[Image.Image], list[int], Any]:
+def training_set() -> tuple[list[Image.Image], list[int], Any]:
     """Return the mini DiT's training pictures, their labels and their features."""
-    pictures = [draw(name, index) for name in CLASS_NAMES for index in range(per_class)]
-    labels = [number for number in range(len(CLASS_NAMES)) for _ in range(per_class)]
+    pictures = [draw(name, index) for name in CLASS_NAMES for index in range(MINI_PER_CLASS)]
+    labels = [number for number in range(len(CLASS_NAMES)) for _ in range(MINI_PER_CLASS)]
     return pictures, labels, features(pictures)

@@ -20,10 +20,10 @@ def test_it_is_small_and_in_the_official_layout():
 
 def test_an_independent_classifier_names_its_samples(vae):
     model = ditlab.load_dit()
-    labels = list(range(len(ditlab.class_names(model))))
-    assert len(labels) >= 24
+    assert len(ditlab.class_names(model)) == 24
+    labels = list(range(24)) * 4  # the model card's second row
     pictures = ditlab.decode(vae, ditlab.sample_latents(model, labels, steps=25))
-    _, known_labels, known = training_set(per_class=30)
+    _, known_labels, known = training_set()
     named = fit_classifier(known, known_labels).predict(features(pictures).numpy())
     assert np.mean(named == labels) >= 0.9
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+import pickletools
 import re
 import warnings
 import zipfile
@@ -88,8 +89,7 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
-        # Any text that starts with "c" reads as a pickled import, so ask for a dotted name.
-        code = re.search(r"GLOBAL (\w+(\.\w+)+)\s", str(error), re.ASCII)
+        code = re.search(r"GLOBAL (\S+)", str(error)) if is_zip or _is_pickle(path) else None
         newer_pickle = start[:1] == b"\x80" and start[1:2] in (b"\x04", b"\x05")
         if isinstance(error, pickle.UnpicklingError) and (code or newer_pickle):
             # Not chained: torch's own message suggests turning the protection off.
@@ -100,3 +100,12 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
         raise ValueError(
             f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN}"
         ) from None
+
+
+def _is_pickle(path: Path) -> bool:
+    """Parse a file without running it. Any text that starts with "c" begins like a pickle."""
+    try:
+        with path.open("rb") as file:
+            return any(opcode.name == "STOP" for opcode, _, _ in pickletools.genops(file))
+    except (ValueError, MemoryError, OverflowError):
+        return False

@@ -13,6 +13,8 @@ from PIL import Image
 
 from ditlab._grid import make_grid
 
+_WIDEST = 780  # pixels, which a notebook's column holds
+
 
 def import_graphviz() -> Any:
     try:
@@ -50,8 +52,10 @@ def show_svg(svg: str, beside: Sequence[Image.Image] = ()) -> None:
             f'href="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"/>'
         )
         width, height = width + 16 + column.width, max(height, column.height)
+    scale = min(1, _WIDEST / width)
     page = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width * scale:.0f}" '
+        f'height="{height * scale:.0f}" '
         f'viewBox="0 0 {width} {height}">{body}</svg>'
     )
     display({"image/svg+xml": page, "text/plain": "<graph>"}, raw=True)
