@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from judge import features, fit_classifier
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter
 
 import ditlab
 from ditlab.training._scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
@@ -27,10 +27,20 @@ def whole(picture: Image.Image) -> Image.Image:
     return picture.resize((64, 64), Image.Resampling.BOX)
 
 
-def judge(pictures: list[Image.Image], scenes: list[Scene], sizes: list[list[int]]) -> pd.DataFrame:
+def soften(picture: Image.Image, rng: random.Random) -> Image.Image:
+    """Blur and dim a little, as the VAE does, so that the judge cannot rely on crisp edges."""
+    blurred = picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2)))
+    return ImageEnhance.Contrast(blurred).enhance(rng.uniform(0.7, 1))
+
+
+def judge(
+    pictures: list[Image.Image], scenes: list[Scene], sizes: list[list[int]], soft: bool = True
+) -> pd.DataFrame:
     """Return, for each picture, whether classifiers fitted on painted scenes find each part."""
     known, rng = all_scenes(), random.Random(0)
     painted = [paint(scene, *rng.choice(sizes)) for scene in known]
+    if soft:
+        painted = [soften(one, rng) if rng.random() < 0.7 else one for one in painted]
     found = {}
     for view, parts in ((middle, ("subject", "size")), (whole, ("setting",))):
         examples, drawn = features(map(view, painted)), features(map(view, pictures)).numpy()
@@ -63,10 +73,15 @@ def main() -> None:
         packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images
         pictures += ditlab.decode(vae, pipe._unpack_latents(packed, height, width, 8))
 
-    right = judge(pictures, scenes, sizes)
-    right["subject and setting"] = right.subject & right.setting
-    for part, column in right.items():
-        print(f"{part}: {column.sum()} of {len(column)} ({column.mean():.1%})")
+    for soft in (True, False):
+        right = judge(pictures, scenes, sizes, soft)
+        right["subject and setting"] = right.subject & right.setting
+        print("Judge fitted on", "crisp and softened scenes" if soft else "crisp scenes only")
+        for part, column in right.items():
+            print(f"  {part}: {column.sum()} of {len(column)} ({column.mean():.1%})")
+        print(
+            "  missed:", *(s.subject for s, ok in zip(scenes, right.subject, strict=True) if not ok)
+        )
     path, shown = args.picture or ditlab.output_path("withheld.jpg"), slice(2 * len(WITHHELD))
     captions = [f"{scene.subject}, {scene.setting}" for scene in scenes[shown]]
     ditlab.make_grid(pictures[shown], captions, columns=8, size=160).save(path, quality=88)
