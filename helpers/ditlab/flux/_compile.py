@@ -43,7 +43,7 @@ def compile_for_sizes(
 
     Args:
         tokens: the fewest and the most image tokens; a picture has height * width / 256.
-        tune: on an x86 CPU in float32, multiply through oneDNN.
+        tune: on an x86 CPU in float32, multiply through oneDNN; on any, use a faster tanh.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
     """
     settings_of(pipe)
@@ -60,6 +60,8 @@ def compile_for_sizes(
         check_compiler()
         if pipe.transformer.device.type == "cuda" and "options" not in options:
             options.setdefault("mode", "reduce-overhead")
+        elif tune and "mode" not in options:
+            options.setdefault("options", {"cpp.use_decompose_tanh": True})
     model = with_onednn(pipe.transformer) if tune else pipe.transformer
     compiled = torch.compile(model, **{"fullgraph": True, **options})
 
