@@ -78,6 +78,13 @@ def test_torch_is_left_working(dev_folder):
     assert np.any(second.weights["transformer"]["x_embedder.weight"]), "it holds a copy"
 
 
+def test_torch_compile_works_only_thanks_to_our_patch(ported, monkeypatch):
+    assert torch.compile(lambda x: 2 * x, backend="eager")(torch.ones(1)) == 2
+    monkeypatch.setattr("torchax.device_module.is_available", lambda: True)
+    with pytest.raises(RuntimeError, match="not linked with support for jax"):
+        torch.compile(lambda x: 3 * x, backend="eager")(torch.ones(1))
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [

@@ -24,7 +24,10 @@ FAULTS = {
     "05": ("torch.as_tensor(latents) / scale", "latents / scale"),
     "06": ('"is_causal": False', '"is_causal": True'),
     "07": ("(sigmas[i + 1] - sigmas[i]) * velocity", "-velocity / steps"),
-    "08": ('methods_to_compile=["decode"]', 'methods_to_compile=["forward"]'),
+    "08": (
+        'port.vae = jitted(vae, "return_dict", methods_to_compile=["decode"])',
+        'port.vae = jitted(vae, "return_dict")',
+    ),
     "09": ('return P(None, "model")  # by input', "return P()"),
     "10": ("return self.replace(weights=weights)", "return self"),
 }
@@ -76,7 +79,7 @@ def test_nothing_escapes_nbval(name):
         assert "NBVAL_SKIP" not in cell.source
         assert "NBVAL_IGNORE_OUTPUT" not in cell.source or "assert" in cell.source
     assert len(answers(notebook)) >= 2
-    assert name[:2] in FAULTS
+    assert sum(FAULTS[name[:2]][0] in cell.source for cell in code) == 1
 
 
 def test_one_setting_gives_the_address_and_the_badge():

@@ -4,7 +4,7 @@ Importing this imports torchax, which registers a "jax" device with torch for th
 """
 
 try:
-    import torchax  # noqa: F401
+    import torchax
 except (ImportError, AttributeError) as error:
     raise ImportError(
         f"ditlab.jaxport needs JAX and torchax, with torch below 2.13 ({error}). Run `make setup`, "
@@ -18,3 +18,7 @@ from ditlab.jaxport._pipeline import JaxFlux, to_jax
 from ditlab.jaxport._sharding import partition_spec
 
 __all__ = ["JaxFlux", "as_function", "compile_abstractly", "export", "partition_spec", "to_jax"]
+
+# torchax 0.0.13 declares itself a working torch accelerator, and then every torch.compile fails in
+# asking it for a stream. torchax itself never reads this flag.
+torchax.device_module.is_available = lambda: False
