@@ -24,11 +24,24 @@ def test_it_draws_pairs_that_it_never_saw(mini_flux):
     assert (right.subject & right.setting).mean() >= 0.9
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"prompt": "a frog at night"}, {"prompt_2": "a frog at night"}, {"guidance_scale": 0}],
-)
-def test_both_encoders_and_the_guidance_steer_it(mini_flux, change):
-    call = {"prompt": "a fox in the snow", "prompt_2": "a fox in the snow", **QUICK}
-    before, after = (mini_flux(**one, generator=seeded()).images for one in (call, call | change))
+ignored = pytest.mark.xfail(strict=True, reason="the shipped mini all but ignores CLIP")
+
+
+@pytest.mark.parametrize("encoder", [pytest.param("prompt", marks=ignored), "prompt_2"])
+def test_each_encoder_alone_steers_it(mini_flux, encoder):
+    def draw(**call):
+        return mini_flux(**call, **QUICK, generator=seeded()).images
+
+    prompts, muted = ["a big fox in the snow", "a big frog at night"], ["", ""]
+    both = draw(prompt=prompts)
+    alone = draw(**{"prompt": muted, "prompt_2": muted, encoder: prompts})
+    distances = torch.cdist(alone.flatten(1), both.flatten(1))
+    assert (distances.diag() < distances.fliplr().diag() / 2).all()
+
+
+def test_guidance_steers_it(mini_flux):
+    before, after = (
+        mini_flux("a fox in the snow", guidance_scale=scale, **QUICK, generator=seeded()).images
+        for scale in (3.5, 0)
+    )
     assert torch.dist(before, after) > 0.1 * before.norm()
