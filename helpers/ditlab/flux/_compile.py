@@ -1,37 +1,15 @@
 """Compile a Flux transformer once, for a whole range of picture sizes."""
 
 import copy
-import importlib
-import logging
-import os
-import shutil
-import sys
 from typing import Any
 
 import diffusers
 import torch
 
 from ditlab._checks import whole_number
+from ditlab._compiler import FAST_TANH, check_compiler
 from ditlab.flux._onednn import with_onednn
-from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress
-
-
-def check_compiler() -> None:
-    """Raise OSError, saying what to install, unless `torch.compile` will find a C++ compiler."""
-    name = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    if not shutil.which(name):
-        raise OSError(
-            f"torch.compile needs a C++ compiler, and {name} was not found. Debian or Ubuntu: "
-            "`sudo apt install g++`. macOS: `xcode-select --install`. conda: `conda install "
-            "cxx-compiler`. Windows: use WSL. If you have another one, set CXX to it."
-        )
-    # Inductor imports this, and without a GPU it may then log a needless line about CUDA.
-    logger = logging.getLogger("torch.utils.cpp_extension")
-    logger.disabled, before = True, logger.disabled
-    try:
-        importlib.import_module(logger.name)
-    finally:
-        logger.disabled = before
+from ditlab.flux._pipeline import FluxPipeline, check_pipeline, tidy_progress
 
 
 def compile_for_sizes(
@@ -46,7 +24,7 @@ def compile_for_sizes(
         tune: on an x86 CPU in float32, multiply through oneDNN; on any, use a faster tanh.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
     """
-    settings_of(pipe)
+    check_pipeline(pipe)
     if not isinstance(tokens, tuple | list) or len(tokens) != 2:
         raise ValueError(f"tokens must be (fewest, most), not {tokens!r}.")
     low = whole_number("The fewest tokens", tokens[0], 2)
@@ -61,7 +39,7 @@ def compile_for_sizes(
         if pipe.transformer.device.type == "cuda" and "options" not in options:
             options.setdefault("mode", "reduce-overhead")
         elif tune and "mode" not in options:
-            options.setdefault("options", {"cpp.use_decompose_tanh": True})
+            options.setdefault("options", FAST_TANH)
     model = with_onednn(pipe.transformer) if tune else pipe.transformer
     compiled = torch.compile(model, **{"fullgraph": True, **options})
 

@@ -24,10 +24,14 @@ _DEV = Settings(side=1024, steps=28, guidance=3.5, text_tokens=512)
 _SCHNELL = Settings(side=1024, steps=4, guidance=0.0, text_tokens=256)
 
 
-def settings_of(pipe: diffusers.FluxPipeline) -> Settings:
-    """Return a pipeline's defaults: its own if it has any, or else FLUX.1-dev's or -schnell's."""
+def check_pipeline(pipe: Any) -> None:
     if not isinstance(pipe, diffusers.FluxPipeline):
         raise ValueError(f"Pass a pipeline from ditlab.load_flux, not a {type(pipe).__name__}.")
+
+
+def settings_of(pipe: diffusers.FluxPipeline) -> Settings:
+    """Return a pipeline's defaults: its own if it has any, or else FLUX.1-dev's or -schnell's."""
+    check_pipeline(pipe)
     config = pipe.transformer.config
     if SETTINGS_KEY in config:
         return Settings(**config[SETTINGS_KEY])
