@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from judge import features, fit_classifier, variety
-from samples import sample_set, training_set, weights_tag
+from samples import latent_set, picture_set, training_set, weights_tag
 
 import ditlab
 
@@ -30,7 +30,8 @@ def main() -> None:
     print("| Guidance | Steps | Named correctly | Variety |\n|---|---|---|---|")
     sets = {}
     for scale, steps in SETTINGS:
-        pictures = sample_set(model, vae, labels, weights_tag(model), cfg_scale=scale, steps=steps)
+        latents = latent_set(model, labels, weights_tag(model), cfg_scale=scale, steps=steps)
+        pictures = picture_set(vae, latents, str(vae.dtype))
         found = features(pictures)
         sets[scale, steps] = pictures, found
         correct = np.sum(classifier.predict(found.numpy()) == labels)

@@ -1,7 +1,7 @@
 """Sets of DiT samples for the quality benchmarks, kept in the cache since they are slow to make."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,30 @@ from ditlab._paths import atomic, cache_path
 from ditlab.training._emoji import CLASS_NAMES, MINI_PER_CLASS, draw
 
 
-def sample_set(
-    model: Any, vae: Any, labels: Sequence[int], tag: str, **options: Any
-) -> list[Image.Image]:
-    """Sample and decode. `tag` must name the weights, and any way in which they were changed."""
-    key = repr((tag, list(labels), str(vae.dtype), sorted(options.items())))
-    path = cache_path(f"samples/{hashlib.sha256(key.encode()).hexdigest()[:16]}.npy")
+def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> torch.Tensor:
+    """Sample. `tag` must name the weights, and any way in which they were changed."""
+
+    def make() -> np.ndarray:
+        return ditlab.sample_latents(model, labels, batch_size=16, **options).numpy()
+
+    return torch.from_numpy(_kept((tag, list(labels), sorted(options.items())), make))
+
+
+def picture_set(vae: Any, latents: torch.Tensor, tag: str) -> list[Image.Image]:
+    """Decode. `tag` must name the VAE's form."""
+
+    def make() -> np.ndarray:
+        return np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)])
+
+    return [Image.fromarray(levels) for levels in _kept((tag, latents.numpy().tobytes()), make)]
+
+
+def _kept(key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
+    path = cache_path(f"samples/{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.npy")
     if not path.exists():
-        latents = ditlab.sample_latents(model, labels, batch_size=16, **options)
         with atomic(path) as draft:
-            np.save(draft, np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)]))
-    return [Image.fromarray(levels) for levels in np.load(path)]
+            np.save(draft, make())
+    return np.load(path)
 
 
 def weights_tag(model: torch.nn.Module) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ditlab import deploy as deploy
+    from ditlab import fast as fast
     from ditlab import flux as flux
     from ditlab import jaxport as jaxport
     from ditlab import official as official
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from ditlab._vae import load_vae as load_vae
     from ditlab.flux._load import load_flux as load_flux
 
-_MODULES = ("deploy", "flux", "jaxport", "official", "tenstorrent", "training")
+_MODULES = ("deploy", "fast", "flux", "jaxport", "official", "tenstorrent", "training")
 _HOMES = {
     "Timing": "_timing",
     "alpha_bars": "_schedule",

@@ -1,0 +1,166 @@
+"""Pick the fastest form of a model that this machine can run."""
+
+import functools
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, DiTTransformer2DModel
+
+from ditlab._compiler import check_compiler
+from ditlab._timing import measure_all
+from ditlab.fast import _decoder
+from ditlab.fast._dit import Block, FastDiT
+from ditlab.fast._products import has_bf16, has_onednn
+
+# Those that passed benchmarks/fast_quality.py, the most exact first.
+DIT_FORMS = ("fp32", "fp32-packed", "fp16", "bf16", "bf16-packed", "int8")
+VAE_FORMS = ("fp32", "fp32-winograd", "bf16")
+_WORTH_IT = 0.9  # a less exact form must take at most this share of the time
+
+
+def forms(model: Any) -> list[str]:
+    """Return the forms among which `accelerate` chooses for this DiT or VAE, on its device."""
+    known, device = _known_forms(model), model.device
+    on_x86 = device.type == "cpu" and has_onednn()
+    native = {
+        "fp32": True,
+        "fp32-packed": on_x86,
+        "fp32-winograd": device.type == "cpu",
+        "fp16": device.type in ("cuda", "mps"),
+        "bf16": has_bf16(device),
+        "bf16-packed": on_x86 and has_bf16(device),
+        "int8": on_x86,
+    }
+    return [form for form in known if native[form]]
+
+
+def accelerate(
+    model: Any, form: str | None = None, *, compile: bool | None = None, verbose: bool = True
+) -> Any:
+    """Return a faster copy of a DiT, for `sample_latents`, or of a VAE, for `decode`.
+
+    The copy shares nothing with `model`, which stays as it is. Its `form` says what was chosen.
+
+    Args:
+        form: one of `forms(model)`. By default a short timing probe picks the fastest. "bf16" and
+            "fp16" can also be asked for where the hardware lacks them, and are slow there.
+        compile: whether a DiT runs through `torch.compile`, which makes its first calls take up to
+            a minute. By default it does, on a CPU or a CUDA GPU that has a compiler.
+        verbose: whether to print the choice.
+    """
+    choices, is_dit = forms(model), isinstance(model, DiTTransformer2DModel)
+    if model.device.type == "meta" or hasattr(model, "_hf_hook"):
+        raise ValueError("This model's weights are absent or offloaded. Load it onto one device.")
+    if is_dit:
+        compiles, why_not = _compiles(model.device, compile)
+    elif compile:
+        raise ValueError("Only a DiT is compiled. Leave `compile` out for a VAE.")
+    if form is None:
+        probe = functools.partial(_block_probe, compiles=compiles) if is_dit else _conv_probe
+        times = _time({one: probe(model, one) for one in choices})
+        form = _fastest(times)
+        reason = " Probe: " + ", ".join(f"{one} {ms:.3g} ms" for one, ms in times.items()) + "."
+    else:
+        form, reason = _checked(form, model, choices), ""
+    if is_dit:
+        fast = FastDiT(model, form)
+        if compiles:
+            (fast._compile_whole if model.device.type == "cuda" else fast._compile_block)()
+        what = f"DiT in {form}, {'compiled' if compiles else 'not compiled'}{why_not},"
+    else:
+        fast, what = _decoder.convert(model, form), f"VAE in {form}"
+    if verbose:
+        print(f"{what} on {model.device}.{reason}")
+    return fast
+
+
+def _known_forms(model: Any) -> tuple[str, ...]:
+    if isinstance(model, AutoencoderKL):
+        return VAE_FORMS
+    if isinstance(model, FastDiT):
+        raise ValueError("This DiT is accelerated already. Pass the original, from load_dit.")
+    if not isinstance(model, DiTTransformer2DModel):
+        raise ValueError(
+            f"Expected what load_dit or load_vae returns, not a {type(model).__name__}. "
+            "For Flux, see ditlab.flux.compile_for_sizes."
+        )
+    usual = {"activation_fn": "gelu-approximate", "norm_elementwise_affine": False}
+    if unusual := [name for name, value in usual.items() if model.config[name] != value]:
+        raise ValueError(f"This DiT's {unusual[0]} is not the official one. Sample it as it is.")
+    layers = (one for one in model.transformer_blocks.modules() if hasattr(one, "in_features"))
+    if any(type(layer) is not torch.nn.Linear for layer in layers):
+        raise ValueError(
+            "This DiT has adapters or quantised layers. Merge them, or use it as it is."
+        )
+    return DIT_FORMS
+
+
+def _checked(form: Any, model: Any, choices: list[str]) -> str:
+    name = str(form).strip().lower()
+    allowed = [one for one in _known_forms(model) if one in (*choices, "bf16", "fp16")]
+    if name not in allowed:
+        raise ValueError(
+            f"This model has no form {form!r} on this machine's {model.device.type}. "
+            f"Choose from {allowed}, or leave it out."
+        )
+    return name
+
+
+def _compiles(device: torch.device, wanted: bool | None) -> tuple[bool, str]:
+    """Return whether to compile, and if that was left to us and cannot be done, the reason."""
+    if wanted not in (None, True, False):
+        raise ValueError(f"compile must be True, False or None, not {wanted!r}.")
+    if not (device.type in ("cpu", "cuda") if wanted is None else wanted):
+        return False, ""
+    try:
+        check_compiler()
+        if device.type == "cuda" and not (
+            find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7
+        ):
+            raise OSError("torch.compile needs Triton, and a V100 or newer. Pass compile=False.")
+    except OSError:
+        if wanted:
+            raise
+        return False, " for lack of a compiler"
+    return True, ""
+
+
+def _block_probe(model: Any, form: str, compiles: bool) -> Callable[[], Any]:
+    """Return one block's work on a few hundred tokens, or a few thousand on a GPU."""
+    block, config = Block(model.transformer_blocks[0], form), model.config
+    tokens = (config.sample_size // config.patch_size) ** 2
+    count = max(1, (512 if model.device.type == "cpu" else 4096) // tokens)
+    width, wide = len(block.out.bias), len(block.up.bias)
+    x, hidden = (_ramp(model.device, count, tokens, one) for one in (width, wide))
+    if not compiles:
+        return functools.partial(block, x, _ramp(model.device, count, 6 * width))
+    # Compiling every form would take minutes. Once compiled, little but the products is left.
+    x, hidden = x.to(block.up.dtype), hidden.to(block.up.dtype)
+    work = (block.qkv, x), (block.out, x), (block.up, x), (block.down, hidden)
+    return lambda: [layer.kernel(one) for layer, one in work]
+
+
+def _conv_probe(vae: Any, form: str) -> Callable[[], Any]:
+    layer = _decoder.convert(vae.decoder.up_blocks[-1].resnets[0].conv1, form)
+    x = _ramp(vae.device, 1, 64, 64, layer.in_channels).permute(0, 3, 1, 2)
+    return functools.partial(layer, x.to(layer.weight.dtype))
+
+
+def _ramp(device: torch.device, *shape: int) -> torch.Tensor:
+    """Return ordinary numbers, without drawing on the caller's random state."""
+    return torch.linspace(0, 2, shape[-1], device=device).expand(shape).contiguous()
+
+
+@torch.no_grad()
+def _time(probes: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    return {form: min(took.runs_ms) for form, took in measure_all(probes, repeats=7).items()}
+
+
+def _fastest(times: dict[str, float]) -> str:
+    best, *others = times
+    for form in others:
+        if times[form] < _WORTH_IT * times[best]:
+            best = form
+    return best

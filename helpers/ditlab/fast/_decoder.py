@@ -1,0 +1,91 @@
+"""A VAE whose decoder is faster."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL
+
+# Winograd's F(4x4, 3x3), with the interpolation points 0, 1, -1, 2, -2 and infinity: 36
+# multiplications give a 4x4 tile of outputs, for which a direct convolution takes 144.
+_FOR_INPUT = [
+    [4, 0, -5, 0, 1, 0],
+    [0, -4, -4, 1, 1, 0],
+    [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0],
+    [0, 2, -1, -2, 1, 0],
+    [0, 4, 0, -5, 0, 1],
+]
+_FOR_KERNEL = [
+    [1 / 4, 0, 0],
+    [-1 / 6, -1 / 6, -1 / 6],
+    [-1 / 6, 1 / 6, -1 / 6],
+    [1 / 24, 1 / 12, 1 / 6],
+    [1 / 24, -1 / 12, 1 / 6],
+    [0, 0, 1],
+]
+_FOR_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+_TILES_AT_ONCE = 128  # few enough to stay in the CPU's cache
+_FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than they save
+
+
+def _in_two_dimensions(rows: list[Any]) -> torch.Tensor:
+    matrix = torch.tensor(rows, dtype=torch.float32)
+    return torch.kron(matrix, matrix)
+
+
+class Winograd(torch.nn.Conv2d):
+    """A 3x3 convolution in float32 on a CPU. It keeps its plain weights, and so can be saved."""
+
+    @functools.cached_property
+    def _matrices(self) -> tuple[torch.Tensor, ...]:
+        before, kernel, after = map(_in_two_dimensions, (_FOR_INPUT, _FOR_KERNEL, _FOR_OUTPUT))
+        weights = kernel @ self.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
+        return before, weights.view(36, self.in_channels, -1), after
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not input.is_cpu or input.dtype != torch.float32 or input.requires_grad:
+            return super().forward(input)
+        before, weights, after = self._matrices
+        count, _, height, width = input.shape
+        rows, columns = -(-height // 4), -(-width // 4)
+        margins = 0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height
+        padded = torch.nn.functional.pad(input.permute(0, 2, 3, 1), margins)
+        tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
+        output = input.new_empty(count, rows, 4, columns, 4, self.out_channels)
+        targets = output.permute(2, 4, 0, 1, 3, 5)  # as tiles: y, x, picture, row, column, channel
+        some_rows = max(1, _TILES_AT_ONCE // (count * columns))
+        for part, target in zip(
+            tiles.split(some_rows, 3), targets.split(some_rows, 3), strict=True
+        ):
+            products = (before @ part.reshape(36, -1)).view(36, -1, self.in_channels) @ weights
+            torch.add((after @ products.flatten(1)).view(target.shape), self.bias, out=target)
+        output = output.view(count, 4 * rows, 4 * columns, -1)
+        return output[:, :height, :width].permute(0, 3, 1, 2)
+
+
+def suits_winograd(layer: torch.nn.Module) -> bool:
+    if type(layer) is not torch.nn.Conv2d or layer.bias is None:
+        return False
+    shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
+    is_wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
+    return is_wide and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+
+
+def convert(module: Any, form: str) -> Any:
+    """Return a copy of a VAE, or of one of its layers, with channels last in memory."""
+    fast = copy.deepcopy(module).eval().requires_grad_(False)
+    dtype = torch.bfloat16 if form == "bf16" else torch.float32
+    # Not fast.to, which in diffusers 0.43 logs a needless warning about float32 modules.
+    torch.nn.Module.to(fast, dtype=dtype, memory_format=torch.channels_last)
+    for layer in fast.modules():
+        if isinstance(layer, Winograd):
+            layer.__class__ = torch.nn.Conv2d
+            vars(layer).pop("_matrices", None)
+    if form == "fp32-winograd":
+        for layer in (fast.decoder if isinstance(fast, AutoencoderKL) else fast).modules():
+            if suits_winograd(layer):
+                layer.__class__ = Winograd
+    fast.form = form
+    return fast

@@ -1,0 +1,139 @@
+"""A DiT rebuilt for inference."""
+
+import copy
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from diffusers import DiTTransformer2DModel
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
+
+from ditlab._compiler import FAST_TANH
+from ditlab.fast import _products
+
+
+class Block(torch.nn.Module):
+    """One transformer block. Products are in `form`; norms and the residual stay in float32."""
+
+    def __init__(self, source: Any, form: str) -> None:
+        super().__init__()
+
+        def joined(*layers: torch.nn.Linear) -> Any:
+            biases = [one.weight[:, 0] * 0 if one.bias is None else one.bias for one in layers]
+            weight = torch.cat([one.weight for one in layers])
+            return _products.make(form, weight.detach(), torch.cat(biases).detach())
+
+        attention = source.attn1
+        self.heads, self.eps = attention.heads, (source.norm1.norm.eps, source.norm3.eps)
+        self.qkv = joined(attention.to_q, attention.to_k, attention.to_v)
+        self.out = joined(attention.to_out[0])
+        self.up, self.down = joined(source.ff.net[0].proj), joined(source.ff.net[2])
+
+    def forward(self, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
+        shift, scale, gate, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
+        qkv = self.qkv(layer_norm(x, x.shape[-1:], eps=self.eps[0]) * (1 + scale) + shift)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        x = x + gate * self.out(scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        wide = self.up(layer_norm(x, x.shape[-1:], eps=self.eps[1]) * (1 + scale2) + shift2)
+        return x + gate2 * self.down(gelu(wide, approximate="tanh"))
+
+
+class FastDiT(torch.nn.Module):
+    """What `accelerate` makes of a DiT. It is called like one, for inference only.
+
+    `form` names its number format, and `compiled` says whether it runs through `torch.compile`.
+    """
+
+    dtype = torch.float32  # of its input and output
+
+    def __init__(self, model: DiTTransformer2DModel, form: str) -> None:
+        super().__init__()
+        self.config, self.form, self.compiled = copy.deepcopy(model.config), form, False
+        blocks = model.transformer_blocks
+        self.blocks = torch.nn.ModuleList(Block(block, form) for block in blocks)
+        # Stock diffusers fine-tunes a separate embedder in each block; load_dit ties equal ones.
+        embedders = [block.norm1.emb for block in blocks]
+        is_shared = all(_equal(embedders[0], other) for other in embedders[1:])
+        self.embedders = _float_copy(embedders[:1] if is_shared else embedders)
+        self.ends = _float_copy([model.pos_embed, model.proj_out_1, model.proj_out_2])
+        # An error in a shift or a scale reaches every token, so int8 leaves these in float32.
+        exact = "fp32" if form == "int8" else form.partition("-")[0]
+        self.modulations = torch.nn.ModuleList(
+            _products.make(exact, layer.weight.detach(), layer.bias.detach())
+            for layer in (block.norm1.linear for block in blocks)
+        )
+        self._run_block: Callable[..., torch.Tensor] = Block.forward
+        self._run_all: Callable[..., torch.Tensor] = FastDiT._predict
+        self.eval().requires_grad_(False)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @torch.no_grad()
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        timestep: torch.Tensor,
+        class_labels: torch.Tensor,
+        return_dict: bool = True,
+    ) -> Any:
+        inputs = hidden_states.float(), timestep.expand(len(hidden_states)), class_labels
+        if self._run_all is FastDiT._predict:
+            output = self._predict(*inputs)
+        else:
+            torch.compiler.cudagraph_mark_step_begin()
+            output = self._run_all(self, *inputs).clone()  # a CUDA graph reuses its output's memory
+        return Transformer2DModelOutput(output) if return_dict else (output,)
+
+    def _predict(self, latents: torch.Tensor, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        to_tokens, last_modulation, to_patches = self.ends
+        conditions = [silu(embed(t, y, hidden_dtype=torch.float32)) for embed in self.embedders]
+        x = to_tokens(latents).contiguous()
+        for i, (block, modulate) in enumerate(zip(self.blocks, self.modulations, strict=True)):
+            x = self._run_block(block, x, modulate(conditions[i % len(conditions)]).float())
+        shift, scale = last_modulation(conditions[0])[:, None].chunk(2, -1)
+        x = to_patches(layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift)
+        (count, _, height, width), patch = latents.shape, self.config.patch_size
+        x = x.view(count, height // patch, width // patch, patch, patch, -1)
+        return x.permute(0, 5, 1, 3, 2, 4).reshape(count, -1, height, width)
+
+    def _compile_block(self, **options: Any) -> None:
+        """Compile one block for all: the weights are inputs of its graph."""
+        compiled = _compile(Block.forward, **options or {"options": FAST_TANH})
+
+        def run(block: Block, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
+            for tensor in (x, modulation):  # one graph for a batch of 1, and one for all others
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            return compiled(block, x, modulation)
+
+        self._run_block, self.compiled = run, True
+
+    def _compile_whole(self, **options: Any) -> None:
+        """Compile the whole pass, so that a GPU replays it as one CUDA graph."""
+        options = options or {"mode": "reduce-overhead"}
+        self._run_all, self.compiled = _compile(FastDiT._predict, **options), True
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "An accelerated DiT is tied to its device and number format, and cannot be moved, "
+            "copied or saved. Do that with the original, and call accelerate again."
+        )
+
+    to = cpu = cuda = half = bfloat16 = state_dict = save_pretrained = __reduce_ex__ = _refuse
+
+
+def _compile(function: Any, **options: Any) -> Callable[..., torch.Tensor]:
+    # Dynamo allows eight graphs for each code object, so every model gets a copy of its own.
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(own, fullgraph=True, **options)
+
+
+def _float_copy(modules: list[Any]) -> torch.nn.ModuleList:
+    return copy.deepcopy(torch.nn.ModuleList(modules)).float()
+
+
+def _equal(one: torch.nn.Module, other: torch.nn.Module) -> bool:
+    return one is other or all(map(torch.equal, one.parameters(), other.parameters()))

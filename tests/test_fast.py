@@ -1,0 +1,218 @@
+import copy
+import gc
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, DiTTransformer2DModel
+
+import ditlab
+from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products, accelerate, forms
+from support import EXPECTED, assert_is_tiny, assert_near, forward, seeded, stock_tiny
+
+x86 = pytest.mark.skipif(not _products.has_onednn(), reason="needs an x86 CPU with AVX2")
+# The most error that a form may have, as a share of the output's standard deviation.
+ERRORS = {"fp32": 1e-5, "fp32-packed": 1e-5, "fp16": 2e-3, "bf16": 0.02, "int8": 0.04}
+
+
+def error(actual, expected):
+    return ((actual - expected).square().mean().sqrt() / expected.std()).item()
+
+
+def quick(model, form="fp32"):
+    return accelerate(model, form, compile=False, verbose=False)
+
+
+@pytest.fixture
+def small_vae():
+    torch.manual_seed(0)
+    return AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[64, 96],
+    ).eval()
+
+
+@pytest.mark.parametrize("form", ERRORS)
+def test_each_form_computes_the_official_model(tiny, form):
+    if form in ("fp32-packed", "int8") and not _products.has_onednn():
+        pytest.skip("needs an x86 CPU with AVX2")
+    fast = quick(tiny, form)
+    assert (fast.form, fast.compiled) == (form, False)
+    found = error(forward(fast), EXPECTED["forward.out"])
+    assert found < ERRORS[form]
+    assert found > 1e-5 or form.startswith("fp32"), "it should really compute in fewer bits"
+
+
+def test_the_copy_and_the_original_are_independent(tiny):
+    state = torch.get_rng_state()
+    copies = [quick(tiny, form) for form in (*forms(tiny), None)]
+    assert torch.equal(state, torch.get_rng_state())
+    assert_is_tiny(tiny)
+    assert all(parameter.requires_grad for parameter in tiny.parameters())
+    before = [forward(one) for one in copies]
+    for parameter in tiny.parameters():
+        parameter.data.zero_()
+    assert all(torch.equal(forward(one), kept) for one, kept in zip(copies, before, strict=True))
+
+
+def test_conditioning_is_computed_once_unless_the_embedders_differ(tiny):
+    assert len(quick(tiny).embedders) == len(quick(stock_tiny()).embedders) == 1
+    tuned = stock_tiny()
+    tuned.transformer_blocks[1].norm1.emb.class_embedder.embedding_table.weight.data += 1
+    assert_near(forward(quick(tuned)), forward(tuned), 1e-5)
+
+
+def test_a_model_in_half_precision_or_in_train_mode(tiny):
+    stock = stock_tiny()
+    expected = forward(stock)
+    assert_near(forward(quick(stock.train())), expected, 1e-5)
+    assert error(forward(quick(tiny.bfloat16())), EXPECTED["forward.out"]) < ERRORS["bf16"]
+
+
+def test_sample_latents_takes_it_with_class_names(named):
+    fast, expected = (
+        ditlab.sample_latents(model, ["otter", "macaw", 3], **RECIPE, batch_size=4)
+        for model in (quick(named), named)
+    )
+    assert error(fast, expected) < 1e-4
+
+
+@x86
+@pytest.mark.parametrize("top", [63, None])
+def test_int8_neither_overflows_nor_minds_a_tokens_range(top):
+    weight = torch.ones(64, 256)
+    weight[1], weight[2] = 0, -1e-3
+    x = torch.stack([torch.ones(256) * 5, torch.zeros(256), torch.full((256,), 1e3)])
+    x[2, 0] = 0  # all other inputs get the top level
+    found = _products.Int8(weight, torch.ones(64), top)(x)
+    torch.testing.assert_close(found, x @ weight.T + 1, rtol=1e-4, atol=1e-4)
+
+
+@x86
+def test_prepacked_weights_are_freed_with_their_model(tiny):
+    gc.collect()
+    before, fast = len(_products._packed), quick(tiny, "int8")
+    assert len(_products._packed) == before + 4 * len(fast.blocks)
+    del fast
+    gc.collect()
+    assert len(_products._packed) == before
+
+
+@pytest.mark.parametrize("how", ["_compile_block", "_compile_whole"])
+def test_one_graph_serves_all_blocks(tiny, how):
+    graphs = []
+    fast = quick(tiny, forms(tiny)[-1])
+    expected = forward(fast)
+    getattr(fast, how)(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_near(forward(fast), expected, 1e-5)
+    assert len(graphs) == 1 < len(fast.blocks)
+    if how == "_compile_block":
+        for count in (1, 2, 5, 9):
+            ditlab.sample_latents(fast, [0] * count, **RECIPE)
+        assert len(graphs) == 2  # a batch of 1 has its own
+
+
+def test_many_models_do_not_exhaust_the_recompile_limit(tiny):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for form in ("fp32", "bf16"):
+            fast = quick(tiny, form)
+            fast._compile_block(backend="eager")
+            assert error(forward(fast), EXPECTED["forward.out"]) < ERRORS[form]
+
+
+@pytest.mark.parametrize(
+    ("times", "chosen"),
+    [
+        ({"fp32": 10, "bf16": 20, "int8": 11}, "fp32"),
+        ({"fp32": 10, "bf16": 20, "int8": 9.5}, "fp32"),
+        ({"fp32": 10, "bf16": 4, "int8": 3.9}, "bf16"),
+        ({"fp32": 10, "bf16": 4, "int8": 2}, "int8"),
+    ],
+)
+def test_the_probe_decides_and_says_so(tiny, monkeypatch, capsys, times, chosen):
+    if not _products.has_onednn():
+        pytest.skip("needs an x86 CPU with AVX2")
+    monkeypatch.setattr(_choose, "_time", lambda probes: times)
+    assert accelerate(tiny, compile=False).form == chosen
+    assert capsys.readouterr().out.startswith(f"DiT in {chosen}, not compiled, on cpu. Probe: fp32")
+
+
+@pytest.mark.parametrize(
+    ("device", "capability", "expected"),
+    [
+        ("cuda", (7, 5), ["fp32", "fp16"]),
+        ("cuda", (9, 0), ["fp32", "fp16", "bf16"]),
+        ("mps", None, ["fp32", "fp16"]),
+    ],
+)
+def test_a_gpus_forms(tiny, monkeypatch, device, capability, expected):
+    monkeypatch.setattr(DiTTransformer2DModel, "device", torch.device(device))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert forms(tiny) == expected
+
+
+@x86
+def test_bf16_is_left_out_where_it_would_be_emulated(tiny, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert forms(tiny) == ["fp32", "fp32-packed", "int8"]
+
+
+def test_without_a_compiler(tiny, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert_is_tiny(accelerate(tiny, "fp32"))
+    assert "not compiled for lack of a compiler" in capsys.readouterr().out
+    with pytest.raises(OSError, match="apt install g"):
+        accelerate(tiny, compile=True)
+
+
+def test_bad_input(tiny, small_vae, tmp_path):
+    fast = quick(tiny)
+    geglu = DiTTransformer2DModel(num_layers=1, num_attention_heads=1, activation_fn="geglu")
+    for call, message in [
+        (lambda: accelerate("mini"), "load_dit or load_vae returns, not a str"),
+        (lambda: accelerate(fast), "accelerated already"),
+        (lambda: accelerate(tiny, "int4"), r"no form 'int4'.*Choose from \['fp32'"),
+        (lambda: accelerate(small_vae, "int8"), "no form 'int8'"),
+        (lambda: accelerate(tiny, compile="yes"), "compile must be"),
+        (lambda: accelerate(small_vae, compile=True), "Only a DiT"),
+        (lambda: accelerate(geglu), "activation_fn"),
+        (lambda: accelerate(stock_tiny().to("meta")), "absent"),
+        (lambda: fast.to("cpu"), "call accelerate again"),
+        (lambda: copy.deepcopy(fast), "call accelerate again"),
+        (lambda: torch.save(fast.state_dict(), tmp_path / "a"), "call accelerate again"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(1, 4, 4), (3, 5, 7), (1, 1, 1), (2, 70, 38)])
+def test_winograd_equals_a_direct_convolution(shape):
+    layer = torch.nn.Conv2d(64, 80, 3, padding=1)
+    x = torch.randn(shape[0], 64, *shape[1:], generator=seeded())
+    fast = _decoder.convert(layer, "fp32-winograd")
+    assert isinstance(fast, _decoder.Winograd)
+    assert_near(fast(x), layer(x), 1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("form", "within"), [(None, 0.03), ("fp32-winograd", 1e-4), ("bf16", 0.03)]
+)
+def test_a_faster_vae_decodes_the_same(small_vae, form, within, tmp_path):
+    latents = torch.randn(2, 4, 5, 6, generator=seeded())
+    expected = small_vae.decode(latents).sample
+    fast = quick(small_vae, form)
+    assert error(fast.decode(latents.to(fast.dtype)).sample.float(), expected) < within
+    assert torch.equal(small_vae.decode(latents).sample, expected)
+    assert ditlab.decode(fast, latents)[0].size == (12, 10)
+    fast.save_pretrained(tmp_path)
+    assert error(ditlab.load_vae(tmp_path, device="cpu").decode(latents).sample, expected) < within
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_cuda_graphs_do_not_overwrite_earlier_outputs(tiny):
+    expected = ditlab.sample_latents(tiny, [1, 2, 3], **RECIPE, batch_size=2)
+    fast = accelerate(tiny.cuda(), "fp32")
+    assert isinstance(fast, _dit.FastDiT) and fast.compiled
+    assert error(ditlab.sample_latents(fast, [1, 2, 3], **RECIPE, batch_size=2), expected) < 1e-3
