@@ -1,21 +1,30 @@
 # PYTHON=/path/to/python3.12 picks the interpreter. LAB_ARGS goes to JupyterLab, ARGS to pytest.
 VENV := .venv
 LAB_ROOT := .
+SOURCE := .
+SITE := build/site
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 RUN := $(VENV)/bin/python -m
+# Two workers, since each needs several GB. A notebook's cells stay together, in order.
+IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab test test-mutations test-browser test-card lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-colab test-install test-mutations test-browser test-card lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
 	@echo "make test            run ruff, mypy, the tests and every notebook"
+	@echo "make test-quick      run ruff and the quick tests, for the edit loop"
+	@echo "make docs            build the course and its manual as a site, in $(SITE)"
+	@echo "make wheel           build the wheel that Colab needs, in dist"
 	@echo "make setup           only install, into $(VENV); the others do this when needed"
 	@echo "make lint            run ruff and mypy"
 	@echo "make notebooks       run the notebooks again, and save their outputs and text twins"
 	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
 	@echo "make test-browser    run notebook 01 in JupyterLab, in Chromium"
+	@echo "make test-colab      run each notebook alone, among Colab's versions"
+	@echo "make test-install    install from a wheel and from git, and draw with both minis"
 	@echo "make test-card       run the ttnn blocks on a Tenstorrent card"
 
 setup:
@@ -32,7 +41,17 @@ lint: setup
 
 # The committed outputs are those of the mini profile.
 test: lint
-	DITLAB_PROFILE=mini $(RUN) pytest --nbval $(ARGS)
+	DITLAB_PROFILE=mini $(RUN) pytest --nbval $(IN_PARALLEL) $(ARGS)
+
+test-quick: setup
+	$(RUN) ruff check .
+	$(RUN) pytest tests --quick $(IN_PARALLEL) $(ARGS)
+
+test-colab: setup
+	DITLAB_PROFILE=mini $(RUN) pytest tests -m colab $(ARGS)
+
+test-install: setup
+	$(RUN) pytest tests -m install $(ARGS)
 
 test-mutations: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m mutation $(ARGS)
@@ -45,3 +64,13 @@ test-card: setup
 
 notebooks: setup
 	$(VENV)/bin/python scripts/refresh_notebooks.py $(ARGS)
+
+# Every page is read afresh, and any warning, such as a broken link, is an error.
+docs: setup
+	$(RUN) sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs \
+		--doctree-dir "$(SITE)/../doctrees" "$(SOURCE)" "$(SITE)"
+	@echo "Open $(SITE)/index.html"
+
+wheel: setup
+	$(RUN) pip wheel --quiet --no-deps --wheel-dir dist .
+	@ls dist/*.whl

@@ -1,5 +1,6 @@
 """Make a plain `pytest --nbval` work, from any folder, and keep it out of the reader's files."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -11,8 +12,14 @@ pytest.register_assert_rewrite("support")
 SANITISER = Path(__file__).parent / "tests" / "nbval_sanitize.cfg"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+
+
 def pytest_configure(config):
     option = config.option
+    if option.quick:
+        option.markexpr = f"({option.markexpr}) and not slow" if option.markexpr else "not slow"
     option.nbval_sanitize_with = option.nbval_sanitize_with or str(SANITISER)
     option.nbval_current_env = not option.nbval_kernel_name
 
@@ -24,6 +31,9 @@ def pytest_configure(config):
     patch.setenv("DITLAB_PROGRESS", "0")
     patch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     patch.setenv("HF_HUB_VERBOSITY", "error")  # a first download may print a note on tokens
+    if (workers := len(getattr(option, "tx", ()))) and "OMP_NUM_THREADS" not in os.environ:
+        # Threads that outnumber the cores spend their time waiting for one another.
+        patch.setenv("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 
 def pytest_runtest_setup(item):

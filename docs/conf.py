@@ -1,0 +1,59 @@
+"""Sphinx's settings. The site mirrors the checkout, so that one link works there and on GitHub."""
+
+import importlib
+from typing import Any
+
+import ditlab
+
+project = html_title = "ditlab"
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+root_doc = "README"
+include_patterns = ["README.md", "notebooks/*.ipynb", "docs/*.md", "data/*/README.md"]
+exclude_patterns = [".*"]
+
+nb_execution_mode = "off"  # the committed outputs
+# A static page has no kernel behind its widgets, and shows their line of text.
+nb_mime_priority_overrides = [("html", "application/vnd.jupyter.widget-view+json", None)]
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+default_role = "code"
+autodoc_preserve_defaults = True
+autodoc_typehints = "none"
+
+html_theme = "furo"
+html_static_path = ["site"]
+html_css_files = ["ditlab.css"]
+html_extra_path = ["site/index.html"]
+html_copy_source = html_show_copyright = False
+
+CONTENTS = {
+    "The course": ["notebooks/*"],
+    "Manual": ["docs/*"],
+    "Models and data": ["data/*/README"],
+}
+
+
+def contents() -> str:
+    return "".join(
+        f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{'\n'.join(pages)}\n```\n"
+        for caption, pages in CONTENTS.items()
+    )
+
+
+def docstrings() -> str:
+    """Return a section for each module, with the docstring of each public name."""
+    text = "\n## Docstrings\n"
+    for name in ("ditlab", *(f"ditlab.{module}" for module in ditlab._MODULES)):
+        members = ", ".join(importlib.import_module(name).__all__)
+        directive = f".. automodule:: {name}\n   :members: {members}\n   :imported-members:"
+        text += f"\n### {name}\n\n```{{eval-rst}}\n{directive}\n```\n"
+    return text
+
+
+def add_generated_parts(_: Any, page: str, source: list[str]) -> None:
+    if generate := {root_doc: contents, "docs/api": docstrings}.get(page):
+        source[0] += generate()
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", add_generated_parts)
