@@ -58,7 +58,7 @@ def main() -> None:
     args = parser.parse_args()
 
     pipe, rng = ditlab.load_flux(), random.Random(1)
-    vae = ditlab.load_vae(dtype=torch.bfloat16 if args.bf16_vae else None)
+    vae = ditlab.fast.accelerate(pipe.vae, "bf16" if args.bf16_vae else None)
     table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
     sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
     wanted = itertools.islice(itertools.cycle(SIZES), args.per_pair)

@@ -47,18 +47,24 @@ class Data:
 
 def load_data(folder: Path) -> Data:
     scenes = [scene for scene in all_scenes() if scene[:2] not in WITHHELD]
-    rng = random.Random(0)
-    parts: list[Parts] = [(None, None, None)] + [_some_parts(rng) for _ in range(PROMPTS)]
-    prompts = [""] + [_with_filler(describe(*one, rng), rng) for one in parts[1:]]
+    prompts, parts = all_prompts()
     path = folder / "data.pt"
     if not path.exists():
         side = 8 * (CORE + 2 * MARGIN)
         vae = ditlab.load_vae("ema", dtype=torch.bfloat16)
         latents = ditlab.encode(vae, [paint(scene, side, side) for scene in scenes])
         with atomic(path) as draft:
-            torch.save([latents, _t5_states(prompts)], draft)
+            torch.save([latents, t5_states(prompts)], draft)
     latents, states = torch.load(path)
     return Data({scene: row for row, scene in enumerate(scenes)}, latents, prompts, parts, states)
+
+
+def all_prompts() -> tuple[list[str], list[Parts]]:
+    """Return the training prompts, of which the first is empty, and what each one names."""
+    rng = random.Random(0)
+    parts: list[Parts] = [(None, None, None)] + [_some_parts(rng) for _ in range(PROMPTS)]
+    prompts = [""] + [_with_filler(describe(*one, rng), rng) for one in parts[1:]]
+    return prompts, parts
 
 
 def _some_parts(rng: random.Random) -> Parts:
@@ -82,7 +88,7 @@ def _with_filler(prompt: str, rng: random.Random) -> str:
 
 
 @torch.no_grad()
-def _t5_states(prompts: list[str]) -> torch.Tensor:
+def t5_states(prompts: list[str]) -> torch.Tensor:
     tokenizer, encoder = (
         AutoTokenizer.from_pretrained(MINI_T5),
         T5EncoderModel.from_pretrained(MINI_T5),

@@ -24,10 +24,7 @@ def test_it_draws_pairs_that_it_never_saw(mini_flux):
     assert (right.subject & right.setting).mean() >= 0.9
 
 
-ignored = pytest.mark.xfail(strict=True, reason="the shipped mini all but ignores CLIP")
-
-
-@pytest.mark.parametrize("encoder", [pytest.param("prompt", marks=ignored), "prompt_2"])
+@pytest.mark.parametrize("encoder", ["prompt", "prompt_2"])
 def test_each_encoder_alone_steers_it(mini_flux, encoder):
     def draw(**call):
         return mini_flux(**call, **QUICK, generator=seeded()).images

@@ -1,0 +1,173 @@
+"""Teach a trained mini Flux to read CLIP as well as T5. It is the step after train_mini_flux.py.
+
+    python scripts/teach_clip.py [--out FOLDER]
+
+Trained from nothing, the model leans on T5 alone, and pushes CLIP's signal into channels that its
+activation shuts off. Here those channels get a CLIP that has been taught to name the scene. A copy
+of the model then learns to repeat the original's predictions, often with the empty prompt for T5.
+"""
+
+import argparse
+import copy
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from flux_data import Parts, all_prompts, t5_states, token_ids
+from torch.nn.functional import mse_loss, silu
+from train_mini_flux import LARGE_SHAPES, SMALL_SHAPES
+
+import ditlab
+from ditlab._progress import progress_bar
+from ditlab.training import Recipe
+
+RECIPE = Recipe(steps=3000, learning_rate=5e-3, warmup_steps=100)
+WALKS, STEPS_PER_WALK, TOKENS_PER_BATCH = 200, 6, 1024
+SHARE_MUTED = 0.6
+
+
+class Example(NamedTuple):
+    """A batch of one shape at one moment of sampling, and what the original model predicted."""
+
+    prompts: torch.Tensor
+    inputs: dict[str, torch.Tensor]
+    velocity: torch.Tensor
+
+
+@torch.no_grad()
+def watch(pipe: Any, states: torch.Tensor, clip_ids: torch.Tensor) -> list[Example]:
+    """Record the model while it draws training prompts, so that no picture needs encoding."""
+    rng, examples = random.Random(0), []
+    for _ in range(WALKS):
+        rows, columns = rng.choice(LARGE_SHAPES if rng.random() < 0.3 else SMALL_SHAPES)
+        count = round(TOKENS_PER_BATCH / (rows * columns))
+        prompts = torch.randint(len(states), (count,)) * (torch.rand(count) > 0.03)
+        guidance = torch.where(torch.rand(count) < 0.15, 3 * torch.rand(count), 3.5)
+        guidance += (torch.rand(count) < 0.3) * (guidance > 3) * (5 * torch.rand(count) - 0.5)
+        fixed = {
+            "guidance": guidance,
+            "img_ids": pipe._prepare_latent_image_ids(1, rows, columns, "cpu", torch.float32),
+            "txt_ids": torch.zeros(clip_ids.shape[1], 3),
+        }
+        text = {
+            "encoder_hidden_states": states[prompts].float(),
+            "pooled_projections": pipe.text_encoder(clip_ids[prompts]).pooler_output,
+        }
+        # Most stops are at high noise, where the prompt matters most.
+        stops = (torch.arange(STEPS_PER_WALK) + torch.rand(count, STEPS_PER_WALK)) / STEPS_PER_WALK
+        stops[:, 0] = 0
+        times = 1 - stops**2
+        latents = torch.randn(count, rows * columns, 16)
+        for now, after in zip(times.T, times.roll(-1, 1).T, strict=True):
+            inputs = {"hidden_states": latents, "timestep": now, **fixed}
+            examples.append(Example(prompts, inputs, pipe.transformer(**inputs, **text).sample))
+            latents = latents + (after - now)[:, None, None] * examples[-1].velocity
+    return examples
+
+
+def new_clip(old: Any, clip_ids: torch.Tensor, parts: list[Parts]) -> Any:
+    """Return a CLIP whose pooled output is the sum of a code for each part that a prompt names."""
+    clip = type(old)(old.config)
+    names = dict.fromkeys(part for one in parts for part in one if part is not None)
+    width = clip.config.hidden_size
+    codes = {name: torch.randn(width) / 3**0.5 for name in names} | {None: torch.zeros(width)}
+    targets = torch.stack([torch.stack([codes[part] for part in one]).sum(0) for one in parts])
+    recipe = Recipe(steps=800, learning_rate=3e-3, warmup_steps=30)
+    optimizer = torch.optim.AdamW(clip.parameters())
+    for step in range(recipe.steps):
+        rows = torch.randint(len(parts), (48,)) * (torch.arange(48) > 0)
+        optimizer.param_groups[0]["lr"] = recipe.rate(step)
+        optimizer.zero_grad()
+        mse_loss(clip(clip_ids[rows]).pooler_output, targets[rows]).backward()
+        optimizer.step()
+    return clip.eval()
+
+
+@torch.no_grad()
+def reopen_channels(flux: Any, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Hand the conditioning channels that are always shut to CLIP, without changing the output.
+
+    `old` and `new` are the two CLIPs' pooled outputs for the training prompts.
+    """
+    embed, count = flux.time_text_embed, len(old)
+    channels = embed(1000 * torch.rand(count), 8000 * torch.rand(count), old)
+    shut = channels.amax(0) < -5
+    if not shut.any():
+        raise SystemExit("This model has no shut channels: it has been taught already.")
+    for name, layer in flux.named_modules():
+        if name.endswith(".linear"):  # the layers that turn the channels into shifts and scales
+            layer.bias += layer.weight[:, shut] @ silu(channels[:, shut]).mean(0)
+            layer.weight[:, shut] = 0
+            layer.weight.register_hook(lambda gradient: gradient * shut)
+    embed.timestep_embedder.linear_2.bias += embed.text_embedder(old).mean(0)
+    for layer in (embed.timestep_embedder.linear_2, embed.guidance_embedder.linear_2):
+        layer.weight[shut], layer.bias[shut] = 0, 0
+    first, last = embed.text_embedder.linear_1, embed.text_embedder.linear_2
+    for layer in (first, last):
+        torch.nn.init.orthogonal_(layer.weight)
+        layer.bias.zero_()
+    # Centred, and as small as the open channels, or every update would jolt the whole model.
+    last.weight *= 0.1 * shut[:, None] / embed.text_embedder(new).std(0)[:, None]
+    last.bias -= embed.text_embedder(new).mean(0)
+
+
+def teach(flux: Any, examples: list[Example], states: torch.Tensor, pooled: torch.Tensor) -> None:
+    """Train the paths of CLIP and of the text tokens. What draws the picture stays as it is."""
+    groups: dict[float, list[torch.Tensor]] = {1.0: [], 0.1: []}
+    for name, parameter in flux.named_parameters():
+        if name.endswith(".linear.weight"):
+            groups[1.0].append(parameter)
+        elif "context" in name or "add_" in name:
+            groups[0.1].append(parameter)
+        else:
+            parameter.requires_grad_(False)
+    optimizer = torch.optim.AdamW(
+        [{"params": group} for group in groups.values()], weight_decay=0, fused=True
+    )
+    odds = torch.stack([inputs["timestep"].mean() ** 2 + 0.1 for _, inputs, _ in examples])
+    with progress_bar("Teaching", RECIPE.steps, True) as bar:
+        for step in range(RECIPE.steps):
+            prompts, inputs, wanted = examples[int(torch.multinomial(odds, 1))]
+            heard = torch.rand(len(prompts)) > SHARE_MUTED
+            # Now and then CLIP gets the empty prompt instead, so that T5 alone still steers.
+            clip_heard = ~heard | (torch.rand(len(prompts)) > 0.2)
+            velocity = flux(
+                **inputs,
+                encoder_hidden_states=states[prompts * heard].float(),
+                pooled_projections=pooled[prompts * clip_heard],
+            ).sample
+            errors = (velocity - wanted).square().mean((1, 2))
+            optimizer.zero_grad()
+            (errors * torch.where(heard, 3.0, 1.0)).mean().backward()
+            torch.nn.utils.clip_grad_norm_(flux.parameters(), 0.3, error_if_nonfinite=True)
+            for group, share in zip(optimizer.param_groups, groups, strict=True):
+                group["lr"] = share * RECIPE.rate(step)
+            optimizer.step()
+            bar.update()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=ditlab.data_path("mini_flux"))
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    pipe = ditlab.load_flux(device="cpu", dtype=torch.float32)
+    prompts, parts = all_prompts()
+    clip_ids = token_ids(pipe.tokenizer, prompts)
+    states = t5_states(prompts)
+    examples = watch(pipe, states, clip_ids)
+    torch.manual_seed(1)
+    clip, flux = new_clip(pipe.text_encoder, clip_ids, parts), copy.deepcopy(pipe.transformer)
+    with torch.no_grad():
+        old, new = (one(clip_ids).pooler_output for one in (pipe.text_encoder, clip))
+    reopen_channels(flux, old, new)
+    teach(flux, examples, states, new)
+    flux.half().save_pretrained(args.out / "transformer")
+    clip.half().save_pretrained(args.out / "text_encoder")
+
+
+if __name__ == "__main__":
+    main()
