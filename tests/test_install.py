@@ -29,14 +29,16 @@ def test_nothing_is_installed_when_nothing_is_missing(machine):
     assert machine[1] == []
 
 
-def test_only_the_missing_is_installed_and_torch_is_kept(machine):
+def test_pip_hears_every_limit_upgrades_nothing_else_and_keeps_torch(machine, capsys):
     versions, calls = machine
     versions["torchax"] = versions["pygraphviz"] = None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_install, "_imported_versions", dict)
         ditlab.require("jax")
     ((command, pins),) = calls
-    assert command[command.index("-c") + 2 :] == ["torchax>=0.0.13"]
+    assert capsys.readouterr().out == "Installing torchax\n"
+    assert {"torchax>=0.0.13", "transformers>=5.15"} <= set(command)
+    assert not {"--upgrade", "pygraphviz>=2"} & set(command)
     assert f"torch=={torch.__version__.split('+')[0]}" in pins
 
 
@@ -48,7 +50,7 @@ def test_replacing_an_imported_package_asks_for_a_restart(machine):
 
 def test_failures(machine):
     machine[0].update(timm=None, fail=True)
-    with pytest.raises(ImportError, match=r"(?s)Could not install timm.*no route"):
+    with pytest.raises(ImportError, match=r"(?s)Could not install .*torch==.*no route"):
         ditlab.require()
     with pytest.raises(ValueError, match="no extra 'tpu'"):
         ditlab.require("tpu")

@@ -22,11 +22,13 @@ def require(*extras: str) -> None:
     known = metadata.metadata("ditlab").get_all("Provides-Extra") or []
     if unknown := sorted(set(extras) - set(known)):
         raise ValueError(f"ditlab has no extra {unknown[0]!r}. Choose from {known}.")
-    if not (missing := _missing(extras)):
+    needed = _needed(extras)
+    if not (missing := [one for one in needed if not _is_met(one)]):
         return
     print("Installing", ", ".join(requirement.name for requirement in missing), flush=True)
     before = _imported_versions()
-    _pip_install([f"{requirement.name}{requirement.specifier}" for requirement in missing])
+    # pip leaves those that are met alone, and heeds their own limits only if they are named.
+    _pip_install([f"{requirement.name}{requirement.specifier}" for requirement in needed])
     importlib.invalidate_caches()
     if replaced := sorted(name for name, version in before.items() if _version(name) != version):
         raise ImportError(
@@ -42,17 +44,17 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _missing(extras: tuple[str, ...]) -> list[Requirement]:
+def _needed(extras: tuple[str, ...]) -> list[Requirement]:
     def applies(requirement: Requirement) -> bool:
         marker = requirement.marker
         return not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))
 
-    def is_met(requirement: Requirement) -> bool:
-        version = _version(requirement.name)
-        return version is not None and requirement.specifier.contains(version, prereleases=True)
+    return [*filter(applies, map(Requirement, metadata.requires("ditlab") or []))]
 
-    requirements = map(Requirement, metadata.requires("ditlab") or [])
-    return [one for one in requirements if applies(one) and not is_met(one)]
+
+def _is_met(requirement: Requirement) -> bool:
+    version = _version(requirement.name)
+    return version is not None and requirement.specifier.contains(version, prereleases=True)
 
 
 def _imported_versions() -> dict[str, str | None]:
@@ -69,7 +71,7 @@ def _pip_install(requirements: list[str]) -> None:
         done = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise ImportError(
-            f"Could not install {' '.join(requirements)} beside {', '.join(kept) or 'the rest'}. "
+            f"Could not install what ditlab needs beside {', '.join(kept) or 'the rest'}. "
             f"Check the network, or use a new environment (`make setup`). pip said:\n"
             f"{done.stderr[-2000:]}"
         )
