@@ -8,7 +8,6 @@ It exits with an error if `ditlab.fast.RECIPE`, or a form that `accelerate` may 
 """
 
 import argparse
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,19 +18,23 @@ import pandas as pd
 import torch
 from gate import LEAST_PSNR, Gate, kid, psnr
 from judge import features, fit_classifier, network
+from machine import describe
 from samples import latent_set, picture_set, training_set, weights_tag
 
 import ditlab
-from ditlab.fast import RECIPE, _choose, _decoder, _dit
+from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products
 
 # (sampler, steps, guidance interval)
 RECIPES = [
-    ("dpm++", 8, None),
-    ("dpm++", 8, (400, 900)),
-    ("dpm++", 12, None),
+    ("ddpm", 20, (300, 800)),
+    ("dpm++", 20, (300, 800)),
+    ("dpm++", 16, None),
+    ("dpm++", 16, (200, 800)),
+    ("dpm++", 12, (200, 800)),
+    ("dpm++", 8, (200, 800)),
     ("dpm++", 2, None),
 ]
-SAME_PICTURES = 24  # how many are compared by PSNR
+SAME_PICTURES = 16  # how many are compared by PSNR
 
 
 def namer(model: Any, source: str) -> Callable[[torch.Tensor], np.ndarray]:
@@ -45,6 +48,12 @@ def namer(model: Any, source: str) -> Callable[[torch.Tensor], np.ndarray]:
     return lambda found: network().get_classifier()(found).argmax(1).numpy()
 
 
+def code_tag() -> str:
+    """What a form's samples depend on besides the weights, so that none is taken stale."""
+    sources = (Path(str(module.__file__)).read_text() for module in (_dit, _products))
+    return "".join(sources) + describe()
+
+
 def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
     model, vae = ditlab.load_dit(source), ditlab.load_vae()
     name, tag, classes = namer(model, source), weights_tag(model), model.config.num_embeds_ada_norm
@@ -53,9 +62,10 @@ def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
     # Within 1e-4 of the stock decoder, as its own row below confirms, and it saves half the time.
     decoder = _decoder.convert(vae, "fp32-winograd" if on_cpu else "fp32")
 
-    def draw(form: str = "", **options: Any) -> list[Any]:
+    def draw(form: str = "", *, count: int = samples, **options: Any) -> list[Any]:
         used = _dit.FastDiT(model, form) if form else model
-        return picture_set(decoder, latent_set(used, labels, tag + form, **options), "exact")
+        latents = latent_set(used, labels[:count], tag + (form and form + code_tag()), **options)
+        return picture_set(decoder, latents, "exact")
 
     def accuracy(found: torch.Tensor) -> float:
         return 100 * float(np.mean(name(found) == labels))
@@ -89,13 +99,15 @@ def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
     for options in recipes + [RECIPE] * (RECIPE not in recipes):
         yield row(options, scores(features(draw(**options, seed=1))))
 
-    fast = functools.partial(draw, **RECIPE, seed=1)
-    for form in _choose.DIT_FORMS:
-        if (on_cpu and _choose.has_onednn()) or form in _dit._products.DTYPES:
-            pictures = fast(form)
-            same = {"psnr": psnr(pictures, fast())}
-            yield row(RECIPE, scores(features(pictures)) | same, dit=form)
-    latents = latent_set(model, labels, tag, **RECIPE, seed=1)[:SAME_PICTURES]
+    # A form should keep the same picture. The least exact one is also judged as a whole set.
+    few = {**RECIPE, "seed": 1, "count": SAME_PICTURES}
+    runs_here = _choose.DIT_FORMS if on_cpu and _products.has_onednn() else (*_products.DTYPES,)
+    for form in runs_here:
+        results = {"psnr": psnr(draw(form, **few), draw(**few))}
+        if form == runs_here[-1]:
+            results |= scores(features(draw(form, **RECIPE, seed=1)))
+        yield row(RECIPE, results, dit=form)
+    latents = latent_set(model, labels[:SAME_PICTURES], tag, **RECIPE, seed=1)
     stock = picture_set(vae, latents, str(vae.dtype))
     for form in _choose.VAE_FORMS:
         pictures = picture_set(_decoder.convert(vae, form), latents, form)

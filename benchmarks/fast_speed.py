@@ -24,7 +24,7 @@ HEAD = 10  # steps of the official recipe that are really run
 
 def random_xl(depth: int, device: torch.device) -> Any:
     """Weights of the size that keeps activations ordinary: zeros and denormals change speed."""
-    model = on_meta("dit", depth=depth)[0].to_empty(device=device)
+    model: Any = on_meta("dit", depth=depth)[0].to_empty(device=device)
     torch.manual_seed(0)
     for tensor in (*model.parameters(), model.pos_embed.pos_embed):
         tensor.data.normal_(std=0.02)
@@ -63,7 +63,9 @@ def guided_step(model: Any) -> Callable[[], torch.Tensor]:
     return lambda: model(x.to(model.dtype), t, y).sample.float()
 
 
-def compare_steps(models: dict[str, Any], rates: dict[str, float], repeats: int) -> None:
+def compare_steps(
+    models: dict[str, Any], exact: torch.Tensor, rates: dict[str, float], repeats: int
+) -> None:
     times = ditlab.measure_all({k: guided_step(v) for k, v in models.items()}, repeats=repeats)
     best_stock = min(times[name].median_ms for name in ("stock fp32", "stock bf16"))
     gflop = STEP_GFLOP * models["stock fp32"].config.num_layers / 28
@@ -74,8 +76,9 @@ def compare_steps(models: dict[str, Any], rates: dict[str, float], repeats: int)
         first = (took.warmup_ms[0] - took.median_ms) / 1000
         cells = f"{seconds:.3g} | {took.spread_ms / 1000:.2g} | {best_stock / took.median_ms:.2f}"
         print(f"| {name} | {cells} | {gflop / seconds / rate:.0%} of {rate:.0f} GFLOP/s |", end="")
-        error = (took.result - times["stock fp32"].result).std() / took.result.std()
-        print(f"  (first call {first:+.0f} s; differs from stock by {error:.1%})", flush=True)
+        # Stock diffusers is off too, as notebook 02 shows.
+        error = (took.result - exact).std() / exact.std()
+        print(f"  (first call {first:+.0f} s; off by {error:.1%})", flush=True)
 
 
 def compare_pictures(models: dict[str, Any], fast: Any, pipe_steps: int, repeats: int) -> None:
@@ -147,7 +150,7 @@ def main() -> None:
             fast if form == fast.form else accelerate(model, form, verbose=False)
         )
     rates = product_rates([*dict.fromkeys([*forms(model), "bf16"])], model.device)
-    compare_steps(models, rates, args.repeats)
+    compare_steps(models, guided_step(model)(), rates, args.repeats)
     if model.device.type == "cpu":
         profile(fast)
     if args.picture_repeats:

@@ -3,9 +3,11 @@ import gc
 
 import pytest
 import torch
+import torch._inductor.config
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 
 import ditlab
+from ditlab import _compiler
 from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products, accelerate, forms
 from support import EXPECTED, assert_is_tiny, assert_near, forward, seeded, stock_tiny
 
@@ -110,6 +112,31 @@ def test_one_graph_serves_all_blocks(tiny, how):
         for count in (1, 2, 5, 9):
             ditlab.sample_latents(fast, [0] * count, **RECIPE)
         assert len(graphs) == 2  # a batch of 1 has its own
+
+
+@pytest.mark.slow
+def test_inductor_compiles_the_least_exact_form(tiny):
+    fast = accelerate(tiny, forms(tiny)[-1], compile=True, verbose=False)
+    assert fast.compiled
+    assert error(forward(fast), EXPECTED["forward.out"]) < ERRORS["int8"]
+
+
+def test_the_compile_cache_tells_thread_counts_apart(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    with torch._inductor.config.patch(_compiler.cpu_options()):
+        assert torch._inductor.config.save_config_portable()["cpp.threads"] == 7
+
+
+@pytest.mark.parametrize("middle", [-20, -0.75, 0, 20])
+def test_gelus_output_stays_in_the_range_given_for_it(middle):
+    x = middle + torch.randn(4, 500, generator=seeded()) / 3
+    (low, high), y = _dit._gelu_range(x), torch.nn.functional.gelu(x, approximate="tanh")
+    assert (low <= y).all() and (y <= high).all()
+
+
+def test_both_kinds_of_attention_agree():
+    q, k, v = torch.randn(3, 2, 3, 16, 8, generator=seeded())
+    assert error(_dit._attend_in_bf16(q, k, v), _dit._attend(q, k, v)) < 0.01
 
 
 def test_many_models_do_not_exhaust_the_recompile_limit(tiny):

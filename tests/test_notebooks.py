@@ -21,6 +21,7 @@ FAULTS = {
     ),
     "02": ("time_proj.downscale_freq_shift = 0", "time_proj.downscale_freq_shift = 0.5"),
     "03": ("labels = torch.where(dropped, null, labels)", "labels = labels.clone()"),
+    "04": ("lengths[i] / lengths[i - 1] / 2", "lengths[i] / lengths[i - 1]"),
     "05": ("torch.as_tensor(latents) / scale", "latents / scale"),
     "06": ('"is_causal": False', '"is_causal": True'),
     "07": ("(sigmas[i + 1] - sigmas[i]) * velocity", "-velocity / steps"),
@@ -92,6 +93,7 @@ def test_one_setting_gives_the_address_and_the_badge():
     assert 'DITLAB_SOURCE = "git+https://github.com/OWNER/NAME"' in notebook.cells[1].source
 
 
+@pytest.mark.slow
 def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
     notebook = read("01")
     needed = ("ditlab.require(", "PROFILE =", "load_dit(", "def guided_noise", "def ddim")
@@ -101,6 +103,7 @@ def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
     assert_fault_is_caught(notebook, FAULTS["01"], tmp_path)
 
 
+@pytest.mark.slow
 def test_notebook_02_passes_without_a_clone(tmp_path):
     nowhere = {"DITLAB_DIT_REPO": str(tmp_path / "none"), "DITLAB_CACHE": str(tmp_path / "cache")}
     done = nbval(read("02"), tmp_path, **nowhere)

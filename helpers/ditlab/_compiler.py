@@ -5,9 +5,17 @@ import logging
 import os
 import shutil
 import sys
+from typing import Any
 
-# Inductor's own tanh is several times slower on CPUs.
-FAST_TANH = {"cpp.use_decompose_tanh": True}
+import torch
+
+
+def cpu_options() -> dict[str, Any]:
+    return {
+        "cpp.use_decompose_tanh": True,  # Inductor's own tanh is several times slower
+        # Unless it is named, the disk cache hands back loops that were made for one thread.
+        "cpp.threads": torch.get_num_threads(),
+    }
 
 
 def check_compiler() -> None:

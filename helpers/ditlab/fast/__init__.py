@@ -7,8 +7,8 @@ from typing import Any
 from ditlab.fast._choose import accelerate, forms
 
 RECIPE: Mapping[str, Any] = MappingProxyType(
-    {"sampler": "dpm++", "steps": 8, "guidance_interval": (400, 900)}
+    {"sampler": "dpm++", "steps": 16, "guidance_interval": (200, 800)}
 )
-"""The cheapest arguments for `sample_latents` that passed the quality gate."""
+"""Arguments for `sample_latents` that passed the quality gate with a twentieth of the passes."""
 
 __all__ = ["RECIPE", "accelerate", "forms"]

@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL
 
 # Winograd's F(4x4, 3x3), with the interpolation points 0, 1, -1, 2, -2 and infinity: 36
 # multiplications give a 4x4 tile of outputs, for which a direct convolution takes 144.
-_FOR_INPUT = [
+_FOR_INPUT: list[Any] = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
     [0, 4, -4, -1, 1, 0],
@@ -17,7 +17,7 @@ _FOR_INPUT = [
     [0, 2, -1, -2, 1, 0],
     [0, 4, 0, -5, 0, 1],
 ]
-_FOR_KERNEL = [
+_FOR_KERNEL: list[Any] = [
     [1 / 4, 0, 0],
     [-1 / 6, -1 / 6, -1 / 6],
     [-1 / 6, 1 / 6, -1 / 6],
@@ -37,6 +37,8 @@ def _in_two_dimensions(rows: list[Any]) -> torch.Tensor:
 
 class Winograd(torch.nn.Conv2d):
     """A 3x3 convolution in float32 on a CPU. It keeps its plain weights, and so can be saved."""
+
+    bias: torch.Tensor
 
     @functools.cached_property
     def _matrices(self) -> tuple[torch.Tensor, ...]:
@@ -78,10 +80,10 @@ def convert(module: Any, form: str) -> Any:
     fast = copy.deepcopy(module).eval().requires_grad_(False)
     dtype = torch.bfloat16 if form == "bf16" else torch.float32
     # Not fast.to, which in diffusers 0.43 logs a needless warning about float32 modules.
-    torch.nn.Module.to(fast, dtype=dtype, memory_format=torch.channels_last)
+    torch.nn.Module.to(fast, dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for layer in fast.modules():
         if isinstance(layer, Winograd):
-            layer.__class__ = torch.nn.Conv2d
+            layer.__class__ = torch.nn.Conv2d  # type: ignore[assignment]
             vars(layer).pop("_matrices", None)
     if form == "fp32-winograd":
         for layer in (fast.decoder if isinstance(fast, AutoencoderKL) else fast).modules():

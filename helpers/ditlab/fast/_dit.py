@@ -10,8 +10,11 @@ from diffusers import DiTTransformer2DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
 
-from ditlab._compiler import FAST_TANH
+from ditlab._compiler import cpu_options
 from ditlab.fast import _products
+
+_GELU_FLOOR = -0.171
+_FEW_TOKENS = 256  # all their attention scores still fit in the CPU's cache
 
 
 class Block(torch.nn.Module):
@@ -20,7 +23,7 @@ class Block(torch.nn.Module):
     def __init__(self, source: Any, form: str) -> None:
         super().__init__()
 
-        def joined(*layers: torch.nn.Linear) -> Any:
+        def joined(*layers: Any) -> Any:
             biases = [one.weight[:, 0] * 0 if one.bias is None else one.bias for one in layers]
             weight = torch.cat([one.weight for one in layers])
             return _products.make(form, weight.detach(), torch.cat(biases).detach())
@@ -30,14 +33,36 @@ class Block(torch.nn.Module):
         self.qkv = joined(attention.to_q, attention.to_k, attention.to_v)
         self.out = joined(attention.to_out[0])
         self.up, self.down = joined(source.ff.net[0].proj), joined(source.ff.net[2])
+        self.is_int8 = form == "int8"
+        self.attends_in_bf16 = self.is_int8 and _products.has_bf16(torch.device("cpu"))
 
     def forward(self, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
         shift, scale, gate, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
         qkv = self.qkv(layer_norm(x, x.shape[-1:], eps=self.eps[0]) * (1 + scale) + shift)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        x = x + gate * self.out(scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        is_plain = self.attends_in_bf16 and x.shape[1] <= _FEW_TOKENS
+        x = x + gate * self.out((_attend_in_bf16 if is_plain else _attend)(q, k, v))
         wide = self.up(layer_norm(x, x.shape[-1:], eps=self.eps[1]) * (1 + scale2) + shift2)
-        return x + gate2 * self.down(gelu(wide, approximate="tanh"))
+        # To search GELU's output for its range, Inductor would compute it twice.
+        bounds = [_gelu_range(wide)] if self.is_int8 else []
+        return x + gate2 * self.down(gelu(wide, approximate="tanh"), *bounds)
+
+
+def _gelu_range(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    high = x.amax(-1, keepdim=True).clamp(min=0)
+    return torch.full_like(high, _GELU_FLOOR), high
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def _attend_in_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """On a CPU, two plain products beat the fused kernel, which gains nothing from bfloat16."""
+    scores = ((q * q.shape[-1] ** -0.5).bfloat16() @ k.bfloat16().mT).float()
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    heads = (weights.bfloat16() @ v.bfloat16()) / weights.sum(-1, keepdim=True)
+    return torch.cat(heads.unbind(1), -1)  # Inductor does not vectorise a transpose and a flatten
 
 
 class FastDiT(torch.nn.Module):
@@ -58,8 +83,9 @@ class FastDiT(torch.nn.Module):
         is_shared = all(_equal(embedders[0], other) for other in embedders[1:])
         self.embedders = _float_copy(embedders[:1] if is_shared else embedders)
         self.ends = _float_copy([model.pos_embed, model.proj_out_1, model.proj_out_2])
-        # An error in a shift or a scale reaches every token, so int8 leaves these in float32.
-        exact = "fp32" if form == "int8" else form.partition("-")[0]
+        # An error in a shift or a scale reaches every token, so int8 leaves these in floats.
+        floats = "bf16-packed" if _products.has_bf16(model.device) else "fp32-packed"
+        exact = floats if form == "int8" else form
         self.modulations = torch.nn.ModuleList(
             _products.make(exact, layer.weight.detach(), layer.bias.detach())
             for layer in (block.norm1.linear for block in blocks)
@@ -102,7 +128,7 @@ class FastDiT(torch.nn.Module):
 
     def _compile_block(self, **options: Any) -> None:
         """Compile one block for all: the weights are inputs of its graph."""
-        compiled = _compile(Block.forward, **options or {"options": FAST_TANH})
+        compiled = _compile(Block.forward, **options or {"options": cpu_options()})
 
         def run(block: Block, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
             for tensor in (x, modulation):  # one graph for a batch of 1, and one for all others

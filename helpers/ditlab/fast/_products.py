@@ -90,9 +90,9 @@ class Int8(_Prepacked):
             x, 1.0, 0, *weight, 1.0, 0, torch.float32, "none", [], ""
         )
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        low = x.amin(-1, keepdim=True)
-        step = ((x.amax(-1, keepdim=True) - low) / 255).clamp(min=1e-20)
+    def forward(self, x: torch.Tensor, bounds: tuple[torch.Tensor, ...] = ()) -> torch.Tensor:
+        low, high = bounds or (x.amin(-1, keepdim=True), x.amax(-1, keepdim=True))
+        step = ((high - low) / 255).clamp(min=1e-20)
         # x is about low + step * levels, so its product falls into two terms.
         levels = ((x - low) * step.reciprocal()).round()
         return self.product(levels) * step + (low * self.sums + self.bias)

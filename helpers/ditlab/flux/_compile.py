@@ -7,7 +7,7 @@ import diffusers
 import torch
 
 from ditlab._checks import whole_number
-from ditlab._compiler import FAST_TANH, check_compiler
+from ditlab._compiler import check_compiler, cpu_options
 from ditlab.flux._onednn import with_onednn
 from ditlab.flux._pipeline import FluxPipeline, check_pipeline, tidy_progress
 
@@ -39,7 +39,7 @@ def compile_for_sizes(
         if pipe.transformer.device.type == "cuda" and "options" not in options:
             options.setdefault("mode", "reduce-overhead")
         elif tune and "mode" not in options:
-            options.setdefault("options", FAST_TANH)
+            options.setdefault("options", cpu_options())
     model = with_onednn(pipe.transformer) if tune else pipe.transformer
     compiled = torch.compile(model, **{"fullgraph": True, **options})
 
