@@ -60,6 +60,7 @@ def test_it_holds_no_local_path_and_no_torch(exported):
     assert "torch" not in (exported / "requirements.txt").read_text()
 
 
+@pytest.mark.slow
 def test_bfloat16_without_guidance(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pipe = small_flux("schnell").to(torch.bfloat16)
@@ -71,6 +72,7 @@ def test_bfloat16_without_guidance(tmp_path, monkeypatch):
     assert gap(deploy.load("new/relative")("a", noise=noise)[0], expected.images[0]) <= 0.1 * 255
 
 
+@pytest.mark.slow
 def test_version_1_still_draws_its_picture(tmp_path):
     archive = shutil.make_archive(tmp_path / "v1", "zip", DATA, V1.name)
     for source in (V1, archive):
@@ -78,6 +80,7 @@ def test_version_1_still_draws_its_picture(tmp_path):
         assert gap(picture, Image.open(DATA / "bundle_v1.png")) <= 1
 
 
+@pytest.mark.slow
 def test_its_requirements_run_it_in_a_new_environment(exported, tmp_path):
     pytest.importorskip("uv")
     uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "env/bin/python"

@@ -94,7 +94,7 @@ def test_int8_neither_overflows_nor_minds_a_tokens_range(top):
 def test_prepacked_weights_are_freed_with_their_model(tiny):
     gc.collect()
     before, fast = len(_products._packed), quick(tiny, "int8")
-    assert len(_products._packed) == before + 4 * len(fast.blocks)
+    assert len(_products._packed) == before + 5 * len(fast.blocks)
     del fast
     gc.collect()
     assert len(_products._packed) == before

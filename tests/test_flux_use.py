@@ -82,6 +82,7 @@ def test_nan_is_an_error(dev):
         broken("a", height=16, width=16, num_inference_steps=1)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_all_26_real_sizes(dev):
     counter, table = CompileCounter(), pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
     torch.compiler.reset()

@@ -39,6 +39,7 @@ def assert_same(ported, pipe, prompt=PROMPTS, within=1e-3, **options):
     assert_near(found, expected.float(), within)
 
 
+@pytest.mark.slow
 def test_it_matches_torch_and_compiles_once(ported, dev, caplog):
     assert_same(ported, dev)
     with jax.log_compiles():
@@ -51,17 +52,20 @@ def test_it_matches_torch_and_compiles_once(ported, dev, caplog):
         assert "Compiling" in caplog.text, "a new batch size should have compiled"
 
 
+@pytest.mark.slow
 def test_the_mini_matches_torch(mini_flux):
     options = {"height": 128, "width": 144, "num_inference_steps": 8, "max_sequence_length": 20}
     assert_same(ditlab.jaxport.to_jax(mini_flux), mini_flux, "a fox at night", **options)
 
 
+@pytest.mark.slow
 def test_an_unusual_vae_goes_through_torchax():
     pipe = small_flux("dev")
     pipe.vae = type(pipe.vae).from_config({**pipe.vae.config, "act_fn": "relu"}).eval()
     assert_same(ditlab.jaxport.to_jax(pipe), pipe, "a")
 
 
+@pytest.mark.slow
 def test_schnell_in_bfloat16():
     pipe = small_flux("schnell").to(torch.bfloat16)
     assert_same(ditlab.jaxport.to_jax(pipe), pipe, within=0.1)
@@ -101,6 +105,7 @@ def test_bad_calls(ported, bad, message):
         ported(PROMPTS, **CALL | bad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("data", "model"), [(1, 4), (2, 2)])
 def test_sharded_equals_torch(dev, data, model):
     sharded = ditlab.jaxport.to_jax(dev, mesh=mesh(data, model))
@@ -143,6 +148,7 @@ def start_hosts(folder, out, timeouts):
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
     first, second = start_hosts(dev_folder, tmp_path / "a.png", [120, 120])
     try:
@@ -158,6 +164,7 @@ def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
     assert not (tmp_path / "a.png").exists()
 
 
+@pytest.mark.slow
 def test_a_peer_that_never_starts_gives_a_time_out(dev_folder, tmp_path):
     (alone,) = start_hosts(dev_folder, tmp_path / "a.png", [2])
     try:

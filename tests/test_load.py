@@ -163,6 +163,7 @@ def test_loading_draws_no_random_numbers():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_full_size_with_random_weights(tmp_path, vae):
     shapes = json.loads((DATA / "xl2_256_keys.json").read_text())
     pool = (torch.randn(8_000_000, generator=torch.Generator().manual_seed(0)) * 0.02).half()

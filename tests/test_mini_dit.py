@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from judge import features, fit_classifier
 from safetensors.torch import load_file
@@ -18,6 +19,7 @@ def test_it_is_small_and_in_the_official_layout():
     assert in_two_blocks == tiny_weights().keys()
 
 
+@pytest.mark.slow
 def test_an_independent_classifier_names_its_samples(vae):
     model = ditlab.load_dit()
     assert len(ditlab.class_names(model)) == 24

@@ -16,6 +16,7 @@ def test_it_is_small_and_its_card_lists_its_words(mini_flux):
     assert ", ".join(known_words()) in " ".join((folder / "README.md").read_text().split())
 
 
+@pytest.mark.slow
 def test_it_draws_pairs_that_it_never_saw(mini_flux):
     scenes = [Scene(subject, setting, 112) for subject, setting in WITHHELD]
     prompts = [f"a big {scene.subject} {SETTINGS[scene.setting][0]}" for scene in scenes]

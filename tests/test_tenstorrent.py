@@ -86,6 +86,7 @@ def test_round_trips_lose_what_their_bits_say(tmp_path, monkeypatch):
     assert not [*tmp_path.iterdir()]
 
 
+@pytest.mark.slow
 def test_without_ttnn_the_error_says_where_it_runs():
     code = "import sys; sys.modules['ttnn'] = None; import ditlab; ditlab.tenstorrent.trace(print)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
