@@ -22,6 +22,7 @@ from machine import describe
 from samples import latent_set, picture_set, training_set, weights_tag
 
 import ditlab
+from ditlab._hardware import has_onednn
 from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products
 
 # (sampler, steps, guidance interval)
@@ -101,7 +102,7 @@ def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
 
     # A form should keep the same picture. The least exact one is also judged as a whole set.
     few = {**RECIPE, "seed": 1, "count": SAME_PICTURES}
-    runs_here = _choose.DIT_FORMS if on_cpu and _products.has_onednn() else (*_products.DTYPES,)
+    runs_here = _choose.DIT_FORMS if on_cpu and has_onednn() else (*_products.DTYPES,)
     for form in runs_here:
         results = {"psnr": psnr(draw(form, **few), draw(**few))}
         if form == runs_here[-1]:

@@ -8,10 +8,11 @@ from diffusers import AutoencoderKL, DiTTransformer2DModel
 
 import ditlab
 from ditlab import _compiler
+from ditlab._hardware import has_onednn
 from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products, accelerate, forms
 from support import EXPECTED, assert_is_tiny, assert_near, forward, seeded, stock_tiny
 
-x86 = pytest.mark.skipif(not _products.has_onednn(), reason="needs an x86 CPU with AVX2")
+x86 = pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU with AVX2")
 # The most error that a form may have, as a share of the output's standard deviation.
 ERRORS = {"fp32": 1e-5, "fp32-packed": 1e-5, "fp16": 2e-3, "bf16": 0.02, "int8": 0.04}
 
@@ -36,7 +37,7 @@ def small_vae():
 
 @pytest.mark.parametrize("form", ERRORS)
 def test_each_form_computes_the_official_model(tiny, form):
-    if form in ("fp32-packed", "int8") and not _products.has_onednn():
+    if form in ("fp32-packed", "int8") and not has_onednn():
         pytest.skip("needs an x86 CPU with AVX2")
     fast = quick(tiny, form)
     assert (fast.form, fast.compiled) == (form, False)
@@ -157,7 +158,7 @@ def test_many_models_do_not_exhaust_the_recompile_limit(tiny):
     ],
 )
 def test_the_probe_decides_and_says_so(tiny, monkeypatch, capsys, times, chosen):
-    if not _products.has_onednn():
+    if not has_onednn():
         pytest.skip("needs an x86 CPU with AVX2")
     monkeypatch.setattr(_choose, "_time", lambda probes: times)
     assert accelerate(tiny, compile=False).form == chosen

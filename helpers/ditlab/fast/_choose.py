@@ -9,10 +9,10 @@ import torch
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 
 from ditlab._compiler import check_compiler
+from ditlab._hardware import has_bf16, has_onednn
 from ditlab._timing import measure_all
 from ditlab.fast import _decoder
 from ditlab.fast._dit import Block, FastDiT
-from ditlab.fast._products import has_bf16, has_onednn
 
 # Those that passed benchmarks/fast_quality.py, the most exact first.
 DIT_FORMS = ("fp32", "fp32-packed", "fp16", "bf16", "bf16-packed", "int8")

@@ -11,6 +11,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
 
 from ditlab._compiler import cpu_options
+from ditlab._hardware import has_bf16
 from ditlab.fast import _products
 
 _GELU_FLOOR = -0.171
@@ -34,7 +35,7 @@ class Block(torch.nn.Module):
         self.out = joined(attention.to_out[0])
         self.up, self.down = joined(source.ff.net[0].proj), joined(source.ff.net[2])
         self.is_int8 = form == "int8"
-        self.attends_in_bf16 = self.is_int8 and _products.has_bf16(torch.device("cpu"))
+        self.attends_in_bf16 = self.is_int8 and has_bf16(torch.device("cpu"))
 
     def forward(self, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
         shift, scale, gate, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
@@ -84,7 +85,7 @@ class FastDiT(torch.nn.Module):
         self.embedders = _float_copy(embedders[:1] if is_shared else embedders)
         self.ends = _float_copy([model.pos_embed, model.proj_out_1, model.proj_out_2])
         # An error in a shift or a scale reaches every token, so int8 leaves these in floats.
-        floats = "bf16-packed" if _products.has_bf16(model.device) else "fp32-packed"
+        floats = "bf16-packed" if has_bf16(model.device) else "fp32-packed"
         exact = floats if form == "int8" else form
         self.modulations = torch.nn.ModuleList(
             _products.make(exact, layer.weight.detach(), layer.bias.detach())

@@ -7,6 +7,7 @@ import torch
 from diffusers import DiTTransformer2DModel
 
 from ditlab._checks import finite_number, seed_number, whole_number
+from ditlab.training._muon import Muon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ def start_run(model: DiTTransformer2DModel, recipe: Recipe) -> Run:
         model=model,
         ema=copy.deepcopy(model),
         optimizers=[
-            torch.optim.Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+            Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0),
         ],
         generator=torch.Generator().manual_seed(recipe.seed),
