@@ -51,7 +51,7 @@ def namer(model: Any, source: str) -> Callable[[torch.Tensor], np.ndarray]:
 
 def code_tag() -> str:
     """What a form's samples depend on besides the weights, so that none is taken stale."""
-    sources = (Path(str(module.__file__)).read_text() for module in (_dit, _products))
+    sources = (Path(str(module.__file__)).read_text() for module in (_decoder, _dit, _products))
     return "".join(sources) + describe()
 
 
@@ -103,15 +103,16 @@ def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
     # A form should keep the same picture. The least exact one is also judged as a whole set.
     few = {**RECIPE, "seed": 1, "count": SAME_PICTURES}
     runs_here = _choose.DIT_FORMS if on_cpu and has_onednn() else (*_products.DTYPES,)
+    exact = draw(**few)
     for form in runs_here:
-        results = {"psnr": psnr(draw(form, **few), draw(**few))}
+        results = {"psnr": psnr(draw(form, **few), exact)}
         if form == runs_here[-1]:
             results |= scores(features(draw(form, **RECIPE, seed=1)))
         yield row(RECIPE, results, dit=form)
     latents = latent_set(model, labels[:SAME_PICTURES], tag, **RECIPE, seed=1)
     stock = picture_set(vae, latents, str(vae.dtype))
     for form in _choose.VAE_FORMS:
-        pictures = picture_set(_decoder.convert(vae, form), latents, form)
+        pictures = picture_set(_decoder.convert(vae, form), latents, form + code_tag())
         yield row(RECIPE, {"psnr": psnr(pictures, stock)}, vae=form)
 
 

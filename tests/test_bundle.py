@@ -12,6 +12,7 @@ from PIL import Image
 
 import ditlab
 from ditlab import _bundle, deploy
+from environments import install, new_environment
 from small_flux import small_flux
 from support import DATA, ROOT, seeded
 
@@ -83,10 +84,9 @@ def test_version_1_still_draws_its_picture(tmp_path):
 @pytest.mark.slow
 def test_its_requirements_run_it_in_a_new_environment(exported, tmp_path):
     pytest.importorskip("uv")
-    uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "env/bin/python"
-    subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path / "env"], check=True)
-    for wanted in (["-r", exported / "requirements.txt"], ["--no-deps", ROOT]):
-        subprocess.run([*uv, "pip", "install", "--python", python, *wanted], check=True)
+    python = new_environment(tmp_path / "env")
+    install(python, "-r", exported / "requirements.txt")
+    install(python, "--no-deps", ROOT)
     program = f"""
 import importlib.util, sys
 assert not importlib.util.find_spec("torch")

@@ -14,7 +14,8 @@ from course import NOTEBOOKS
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from environments import ROOT, build_wheel, install, new_environment, uv, variables, versions
+from environments import build_wheel, install, new_environment, uv, variables, versions
+from support import ROOT
 
 pytestmark = pytest.mark.colab
 

@@ -6,7 +6,6 @@ from PIL import Image
 
 import ditlab
 from environments import (
-    ROOT,
     build_wheel,
     git_address,
     install,
@@ -15,7 +14,7 @@ from environments import (
     variables,
     versions,
 )
-from support import seeded
+from support import ROOT, seeded
 
 pytestmark = pytest.mark.install
 

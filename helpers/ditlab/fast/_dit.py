@@ -12,6 +12,7 @@ from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, 
 
 from ditlab._compiler import cpu_options
 from ditlab._hardware import has_bf16
+from ditlab._layout import embedders_are_equal
 from ditlab.fast import _products
 
 _GELU_FLOOR = -0.171
@@ -81,7 +82,7 @@ class FastDiT(torch.nn.Module):
         self.blocks = torch.nn.ModuleList(Block(block, form) for block in blocks)
         # Stock diffusers fine-tunes a separate embedder in each block; load_dit ties equal ones.
         embedders = [block.norm1.emb for block in blocks]
-        is_shared = all(_equal(embedders[0], other) for other in embedders[1:])
+        is_shared = embedders_are_equal(dict(model.named_parameters(remove_duplicate=False)))
         self.embedders = _float_copy(embedders[:1] if is_shared else embedders)
         self.ends = _float_copy([model.pos_embed, model.proj_out_1, model.proj_out_2])
         # An error in a shift or a scale reaches every token, so int8 leaves these in floats.
@@ -160,7 +161,3 @@ def _compile(function: Any, **options: Any) -> Callable[..., torch.Tensor]:
 
 def _float_copy(modules: list[Any]) -> torch.nn.ModuleList:
     return copy.deepcopy(torch.nn.ModuleList(modules)).float()
-
-
-def _equal(one: torch.nn.Module, other: torch.nn.Module) -> bool:
-    return one is other or all(map(torch.equal, one.parameters(), other.parameters()))

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import psutil
 import torch
 
+from ditlab._hardware import has_bf16
+
 _GB = 1e9
 _HEADROOM = 4 * _GB  # on the GPU, for the activations of a 1024 px picture
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -31,11 +33,9 @@ def plan(parameters: list[int], device: torch.device, dtype: torch.dtype | None)
     gets float32 if there is room, and otherwise bfloat16, which it emulates slowly.
     """
     is_cuda = device.type == "cuda"
-    has_bf16 = device.type == "mps" or (
-        is_cuda and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+    wants_bf16 = device.type == "mps" or (is_cuda and has_bf16(device))
     choices = (
-        [dtype] if dtype else [torch.bfloat16] if has_bf16 else [torch.float32, torch.bfloat16]
+        [dtype] if dtype else [torch.bfloat16] if wants_bf16 else [torch.float32, torch.bfloat16]
     )
     free = torch.cuda.mem_get_info(device)[0] - _HEADROOM if is_cuda else 0
     for choice in choices:
