@@ -20,7 +20,7 @@ help:
 	@echo "make wheel           build the wheel that Colab needs, in dist"
 	@echo "make setup           only install, into $(VENV); the others do this when needed"
 	@echo "make lint            run ruff and mypy"
-	@echo "make notebooks       run the notebooks again, and save their outputs and text twins"
+	@echo "make notebooks       run the notebooks again, and save their outputs and Markdown copies"
 	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
 	@echo "make test-browser    run notebook 01 in JupyterLab, in Chromium"
 	@echo "make test-colab      run each notebook alone, among Colab's versions"

@@ -1,29 +1,27 @@
-"""The quality gate: judge samplers and number formats against the official recipe.
+"""The quality gate: judge samplers and precisions against the official recipe.
 
 On the mini it takes about an hour of one core. With real weights and a GPU:
 
     python benchmarks/fast_quality.py --model xl-256 --samples 1000
 
-It exits with an error if `ditlab.fast.RECIPE`, or a form that `accelerate` may pick, fails.
+It exits with an error if `ditlab.fast.RECIPE`, or a precision that `accelerate` may pick, fails.
 """
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
-from gate import LEAST_PSNR, Gate, kid, psnr
-from judge import features, fit_classifier, network
 from machine import describe
 from samples import latent_set, picture_set, training_set, weights_tag
 
 import ditlab
-from ditlab._hardware import has_onednn
-from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products
+from ditlab.fast import RECIPE, accelerate, forms
+from ditlab.quality import Gate, Judge, features, psnr
 
 # (sampler, steps, guidance interval)
 RECIPES = [
@@ -38,82 +36,80 @@ RECIPES = [
 SAME_PICTURES = 16  # how many are compared by PSNR
 
 
-def namer(model: Any, source: str) -> Callable[[torch.Tensor], np.ndarray]:
-    """Return what turns the judge's features into class numbers."""
-    if source == "mini":
-        _, labels, known = training_set()
-        classifier = fit_classifier(known, labels)
-        return lambda found: classifier.predict(found.numpy())
-    if model.config.num_embeds_ada_norm != 1000:
-        sys.exit("The judge knows only the mini's classes and ImageNet's. Pass mini or xl-256.")
-    return lambda found: network().get_classifier()(found).argmax(1).numpy()
-
-
 def code_tag() -> str:
-    """What a form's samples depend on besides the weights, so that none is taken stale."""
-    sources = (Path(str(module.__file__)).read_text() for module in (_decoder, _dit, _products))
-    return "".join(sources) + describe()
+    """What an accelerated model's samples depend on besides its weights, so that none is stale."""
+    package = Path(ditlab.__file__).parent
+    files = [*sorted(package.glob("fast/*.py")), *package.rglob("*kernels.py")]
+    return "".join(file.read_text(encoding="utf-8") for file in files) + describe()
+
+
+@dataclass
+class Sampler:
+    """Draws sets of pictures from one DiT and VAE, in any precision."""
+
+    model: Any
+    vae: Any
+    labels: list[int]
+
+    def latents(self, count: int, form: str = "", **options: Any) -> torch.Tensor:
+        model = accelerate(self.model, form, compile=False, verbose=False) if form else self.model
+        tag = weights_tag(self.model) + (form and form + code_tag())
+        return latent_set(model, self.labels[:count], tag, **options)
+
+    def decode(self, latents: torch.Tensor, form: str = "") -> list[Any]:
+        vae = accelerate(self.vae, form, verbose=False) if form else self.vae
+        return picture_set(vae, latents, form + code_tag() if form else str(vae.dtype))
+
+    def draw(self, count: int, form: str = "", **options: Any) -> list[Any]:
+        # Winograd saves half the time, and its own row shows that it changes nothing.
+        exact = "fp32-winograd" if self.vae.device.type == "cpu" else "fp32"
+        return self.decode(self.latents(count, form, **options), exact)
+
+
+def row(gate: Gate, options: Any, scores: Any, dit: str = "", vae: str = "") -> dict[str, Any]:
+    low, high = options.get("guidance_interval") or (0, 999)
+    recipe = {"sampler": options["sampler"], "steps": options["steps"], "low": low, "high": high}
+    return {**recipe, "dit": dit, "vae": vae, **scores, "fails": " ".join(gate.faults(scores))}
+
+
+def same_picture_scores(sampler: Sampler, count: int, dit: str = "", vae: str = "") -> Any:
+    """Another precision or kernel, in the DiT or in the VAE, should keep the same pictures."""
+    options = {**RECIPE, "seed": 1}
+    if dit:
+        return {"psnr": psnr(sampler.draw(count, dit, **options), sampler.draw(count, **options))}
+    latents = sampler.latents(count, **options)
+    return {"psnr": psnr(sampler.decode(latents, vae), sampler.decode(latents))}
 
 
 def judge(source: str, samples: int) -> Iterator[dict[str, Any]]:
-    model, vae = ditlab.load_dit(source), ditlab.load_vae()
-    name, tag, classes = namer(model, source), weights_tag(model), model.config.num_embeds_ada_norm
+    model = ditlab.load_dit(source)
+    classes = model.config.num_embeds_ada_norm
+    if source != "mini" and classes != 1000:
+        sys.exit("The judge knows only the mini's classes and ImageNet's. Pass mini or xl-256.")
     labels = [i * max(1, classes // samples) % classes for i in range(samples)]
-    on_cpu = model.device.type == "cpu"
-    # Within 1e-4 of the stock decoder, as its own row below confirms, and it saves half the time.
-    decoder = _decoder.convert(vae, "fp32-winograd" if on_cpu else "fp32")
+    sampler, namer = Sampler(model, ditlab.load_vae(), labels), Judge()
+    if source == "mini":
+        _, known_labels, known = training_set()
+        namer = Judge(known, known_labels)
 
-    def draw(form: str = "", *, count: int = samples, **options: Any) -> list[Any]:
-        used = _dit.FastDiT(model, form) if form else model
-        latents = latent_set(used, labels[:count], tag + (form and form + code_tag()), **options)
-        return picture_set(decoder, latents, "exact")
-
-    def accuracy(found: torch.Tensor) -> float:
-        return 100 * float(np.mean(name(found) == labels))
-
-    first, second = (features(draw(seed=seed)) for seed in (0, 1))
-    gate = Gate.of(first, second, (accuracy(first) + accuracy(second)) / 2)
+    first, second = (features(sampler.draw(samples, seed=seed)) for seed in (0, 1))
+    gate = Gate(first, second, labels, namer)
     print(
-        f"{samples} samples a set. The official sets score {accuracy(first):.1f}% and "
-        f"{accuracy(second):.1f}%. To pass: accuracy of {gate.least_accuracy:.1f}% or more, KID of "
-        f"{gate.most_kid:.3g} or less, PSNR of {LEAST_PSNR:g} dB or more."
+        f"{samples} samples a set. To pass: accuracy of {gate.least_accuracy:.1f}% or more, KID of "
+        f"{gate.most_kid:.3g} or less, PSNR of {gate.least_psnr:g} dB or more."
     )
-
-    def scores(found: torch.Tensor) -> dict[str, float]:
-        return {"accuracy": accuracy(found), "kid": kid(found, gate.reference)}
-
-    def row(
-        options: Any, results: dict[str, float], dit: str = "", vae: str = ""
-    ) -> dict[str, Any]:
-        low, high = options.get("guidance_interval") or (0, 999)
-        recipe = {
-            "sampler": options["sampler"],
-            "steps": options["steps"],
-            "low": low,
-            "high": high,
-        }
-        verdict = {"fails": " ".join(gate.faults(results))}
-        return {**recipe, "dit": dit, "vae": vae, **results, **verdict}
-
-    yield row({"sampler": "ddpm", "steps": 250}, scores(second))
+    yield row(gate, {"sampler": "ddpm", "steps": 250}, gate.scores(second))
     recipes = [dict(zip(RECIPE, one, strict=True)) for one in RECIPES]
     for options in recipes + [RECIPE] * (RECIPE not in recipes):
-        yield row(options, scores(features(draw(**options, seed=1))))
+        yield row(gate, options, gate.scores(sampler.draw(samples, **options, seed=1)))
 
-    # A form should keep the same picture. The least exact one is also judged as a whole set.
-    few = {**RECIPE, "seed": 1, "count": SAME_PICTURES}
-    runs_here = _choose.DIT_FORMS if on_cpu and has_onednn() else (*_products.DTYPES,)
-    exact = draw(**few)
-    for form in runs_here:
-        results = {"psnr": psnr(draw(form, **few), exact)}
-        if form == runs_here[-1]:
-            results |= scores(features(draw(form, **RECIPE, seed=1)))
-        yield row(RECIPE, results, dit=form)
-    latents = latent_set(model, labels[:SAME_PICTURES], tag, **RECIPE, seed=1)
-    stock = picture_set(vae, latents, str(vae.dtype))
-    for form in _choose.VAE_FORMS:
-        pictures = picture_set(_decoder.convert(vae, form), latents, form + code_tag())
-        yield row(RECIPE, {"psnr": psnr(pictures, stock)}, vae=form)
+    for form in dict.fromkeys(["fp32", "fp16", "bf16", *forms(model)]):
+        scores = same_picture_scores(sampler, SAME_PICTURES, dit=form)
+        if form == forms(model)[-1]:  # the lowest precision is also judged as a whole set
+            scores |= gate.scores(sampler.draw(samples, form, **RECIPE, seed=1))
+        yield row(gate, RECIPE, scores, dit=form)
+    for form in dict.fromkeys([*forms(sampler.vae), "bf16"]):
+        yield row(gate, RECIPE, same_picture_scores(sampler, SAME_PICTURES, vae=form), vae=form)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Time DiT-XL/2, with random weights, in each fast form against stock diffusers.
+"""Time DiT-XL/2, with random weights, in each precision against stock diffusers.
 
 All contenders take turns in one run. The long recipes are extrapolated from their first steps.
 """
@@ -14,9 +14,8 @@ from diffusers import DiTPipeline, DiTTransformer2DModel, DPMSolverMultistepSche
 from machine import describe
 
 import ditlab
-from ditlab._full_size import on_meta
-from ditlab._runtime import pick_device
-from ditlab.fast import RECIPE, _products, accelerate, forms
+from ditlab.fast import RECIPE, accelerate, forms, linear_layer
+from ditlab.tenstorrent import on_meta
 
 STEP_GFLOP = 474.5  # of a guided step at depth 28, as ditlab.tenstorrent.trace counts it
 HEAD = 10  # steps of the official recipe that are really run
@@ -41,11 +40,11 @@ def stock(model: Any, dtype: torch.dtype) -> Any:
     return plain.eval()
 
 
-def product_rates(kinds: list[str], device: torch.device) -> dict[str, float]:
-    """Return each type's best rate, in GFLOP a second, on the MLP's product with warm weights."""
+def matmul_rates(kinds: list[str], device: torch.device) -> dict[str, float]:
+    """Return each type's best rate, in GFLOP a second, on the MLP's matmul with warm weights."""
     weight, work = torch.randn(4608, 1152, device=device), {}
     for form in kinds:
-        layer = _products.make(form, weight, weight[:, 0])
+        layer = linear_layer(form, weight, weight[:, 0])
         x = (100 * torch.rand(512, 1152, device=device)).to(layer.dtype)
         work[form] = functools.partial(layer.kernel, x)
     rates: dict[str, float] = {}
@@ -69,7 +68,7 @@ def compare_steps(
     times = ditlab.measure_all({k: guided_step(v) for k, v in models.items()}, repeats=repeats)
     best_stock = min(times[name].median_ms for name in ("stock fp32", "stock bf16"))
     gflop = STEP_GFLOP * models["stock fp32"].config.num_layers / 28
-    print("\n| One guided step | Seconds | Spread | Against stock | Share of the product rate |")
+    print("\n| One guided step | Seconds | Spread | Against stock | Share of the matmul rate |")
     print("|---|---|---|---|---|")
     for name, took in times.items():
         seconds, rate = took.median_ms / 1000, rates[name.split()[1].partition("-")[0]]
@@ -141,7 +140,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_grad_enabled(False)
-    model = random_xl(args.depth, pick_device())
+    model = random_xl(args.depth, ditlab.pick_device())
     print(describe())
     fast = accelerate(model)
     models = {"stock fp32": stock(model, torch.float32), "stock bf16": stock(model, torch.bfloat16)}
@@ -149,7 +148,7 @@ def main() -> None:
         models[f"fast {form}"] = (
             fast if form == fast.form else accelerate(model, form, verbose=False)
         )
-    rates = product_rates([*dict.fromkeys([*forms(model), "bf16"])], model.device)
+    rates = matmul_rates([*dict.fromkeys([*forms(model), "bf16"])], model.device)
     compare_steps(models, guided_step(model)(), rates, args.repeats)
     if model.device.type == "cpu":
         profile(fast)

@@ -14,7 +14,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
 from machine import describe
 
 import ditlab
-from ditlab._full_size import on_meta
+from ditlab.tenstorrent import on_meta
 
 PUBLISHED_H100_MS = 155  # a step at 1024x1024, from data/reference/flux_dev_h100.csv
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from judge import features, fit_classifier, variety
 from samples import latent_set, picture_set, training_set, weights_tag
 
 import ditlab
+from ditlab.quality import Judge, features, variety
 
 # (guidance scale, DDPM steps). The first is the official recipe.
 SETTINGS = [(4.0, 250), (1.0, 25), (4.0, 25)]
@@ -26,7 +26,7 @@ def main() -> None:
     names = ditlab.class_names(model)
     labels = list(range(len(names))) * args.per_class
     known, known_labels, known_features = training_set()
-    classifier = fit_classifier(known_features, known_labels)
+    judge = Judge(known_features, known_labels)
     print("| Guidance | Steps | Named correctly | Variety |\n|---|---|---|---|")
     sets = {}
     for scale, steps in SETTINGS:
@@ -34,7 +34,7 @@ def main() -> None:
         pictures = picture_set(vae, latents, str(vae.dtype))
         found = features(pictures)
         sets[scale, steps] = pictures, found
-        correct = np.sum(classifier.predict(found.numpy()) == labels)
+        correct = np.sum(judge(found) == labels)
         score = f"{correct} of {len(labels)} ({correct / len(labels):.1%})"
         print(f"| {scale:g} | {steps} | {score} | {variety(found, labels):.3f} |", flush=True)
     print(f"| training pictures | | | {variety(known_features, known_labels):.3f} |")

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from judge import features, fit_classifier
 from PIL import Image, ImageEnhance, ImageFilter
 
 import ditlab
-from ditlab.training._scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
+from ditlab.datasets.scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
+from ditlab.quality import Judge, features
 
 
 def middle(picture: Image.Image) -> Image.Image:
@@ -43,10 +43,10 @@ def judge(
         painted = [soften(one, rng) if rng.random() < 0.7 else one for one in painted]
     found = {}
     for view, parts in ((middle, ("subject", "size")), (whole, ("setting",))):
-        examples, drawn = features(map(view, painted)), features(map(view, pictures)).numpy()
+        examples, drawn = features(map(view, painted)), features(map(view, pictures))
         for part in parts:
-            classifier = fit_classifier(examples, [getattr(scene, part) for scene in known])
-            found[part] = classifier.predict(drawn) == np.array([getattr(s, part) for s in scenes])
+            classifier = Judge(examples, [getattr(scene, part) for scene in known])
+            found[part] = classifier(drawn) == np.array([getattr(s, part) for s in scenes])
     return pd.DataFrame(found)
 
 
@@ -71,7 +71,8 @@ def main() -> None:
             "generator": torch.Generator().manual_seed(seed),
         }
         packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images
-        pictures += ditlab.decode(vae, pipe._unpack_latents(packed, height, width, 8))
+        patches = packed.mT.unflatten(2, (height // 16, width // 16))  # (n, 16, rows, columns)
+        pictures += ditlab.decode(vae, torch.nn.functional.pixel_shuffle(patches, 2))
 
     for soft in (True, False):
         right = judge(pictures, scenes, sizes, soft)

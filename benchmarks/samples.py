@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from judge import features
 from PIL import Image
 
 import ditlab
-from ditlab._paths import atomic, cache_path
-from ditlab.training._emoji import CLASS_NAMES, MINI_PER_CLASS, draw
+from ditlab.datasets.emoji import CLASS_NAMES, MINI_PER_CLASS, draw
+from ditlab.quality import features
 
 
 def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> torch.Tensor:
@@ -24,7 +23,7 @@ def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> t
 
 
 def picture_set(vae: Any, latents: torch.Tensor, tag: str) -> list[Image.Image]:
-    """Decode. `tag` must name the VAE's form."""
+    """Decode. `tag` must name the VAE's precision."""
 
     def make() -> np.ndarray:
         return np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)])
@@ -33,9 +32,9 @@ def picture_set(vae: Any, latents: torch.Tensor, tag: str) -> list[Image.Image]:
 
 
 def _kept(key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
-    path = cache_path(f"samples/{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.npy")
+    path = ditlab.cache_path(f"samples/{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.npy")
     if not path.exists():
-        with atomic(path) as draft:
+        with ditlab.atomic(path) as draft:
             np.save(draft, make())
     return np.load(path)
 

@@ -43,7 +43,8 @@ def contents() -> str:
 def docstrings() -> str:
     """Return a section for each module, with the docstring of each public name."""
     text = "\n## Docstrings\n"
-    for name in ("ditlab", *(f"ditlab.{module}" for module in ditlab._MODULES)):
+    modules = sorted({*dir(ditlab)} - {*ditlab.__all__})
+    for name in ("ditlab", *(f"ditlab.{module}" for module in modules)):
         members = ", ".join(importlib.import_module(name).__all__)
         directive = f".. automodule:: {name}\n   :members: {members}\n   :imported-members:"
         text += f"\n### {name}\n\n```{{eval-rst}}\n{directive}\n```\n"

@@ -1,4 +1,4 @@
-"""What all notebooks share: their first cell, their badge, and the form of their text twins."""
+"""What all notebooks share: their first cell, their badge, and their Markdown copies."""
 
 import re
 import tomllib
@@ -9,7 +9,7 @@ from nbformat import NotebookNode
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
-TWINS = NOTEBOOKS / "text"
+TEXT_COPIES = NOTEBOOKS / "text"
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -61,7 +61,7 @@ def standardise(notebook: NotebookNode, name: str, address: str) -> None:
         title.source += "\n\n" + _BADGE.format(f"{colab}/blob/main/notebooks/{name}.ipynb")
 
 
-def twin_text(notebook: NotebookNode) -> str:
+def as_text(notebook: NotebookNode) -> str:
     plain = NotebookNode({**notebook, "metadata": {**_METADATA}})
     plain.metadata["jupytext"] = {"notebook_metadata_filter": "-all"}
     return jupytext.writes(plain, "md:myst")

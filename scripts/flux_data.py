@@ -12,10 +12,8 @@ from tokenizers import pre_tokenizers, trainers
 from transformers import AutoTokenizer, CLIPTokenizer, T5EncoderModel
 
 import ditlab
-from ditlab._paths import atomic
-from ditlab.flux._load import MINI_T5
-from ditlab.training._emoji import TILTS
-from ditlab.training._scenes import (
+from ditlab.datasets.emoji import TILTS
+from ditlab.datasets.scenes import (
     SETTINGS,
     SIZES,
     SUBJECTS,
@@ -26,6 +24,7 @@ from ditlab.training._scenes import (
     paint,
 )
 
+T5 = "google-t5/t5-small"
 TEXT_TOKENS = 20
 PROMPTS = 5000
 # Each scene is encoded once: a core of 16 latent cells with a margin of 3.
@@ -51,9 +50,9 @@ def load_data(folder: Path) -> Data:
     path = folder / "data.pt"
     if not path.exists():
         side = 8 * (CORE + 2 * MARGIN)
-        vae = ditlab.load_vae("ema", dtype=torch.bfloat16)
+        vae = ditlab.fast.accelerate(ditlab.load_vae("ema"))
         latents = ditlab.encode(vae, [paint(scene, side, side) for scene in scenes])
-        with atomic(path) as draft:
+        with ditlab.atomic(path) as draft:
             torch.save([latents, t5_states(prompts)], draft)
     latents, states = torch.load(path)
     return Data({scene: row for row, scene in enumerate(scenes)}, latents, prompts, parts, states)
@@ -89,10 +88,7 @@ def _with_filler(prompt: str, rng: random.Random) -> str:
 
 @torch.no_grad()
 def t5_states(prompts: list[str]) -> torch.Tensor:
-    tokenizer, encoder = (
-        AutoTokenizer.from_pretrained(MINI_T5),
-        T5EncoderModel.from_pretrained(MINI_T5),
-    )
+    tokenizer, encoder = AutoTokenizer.from_pretrained(T5), T5EncoderModel.from_pretrained(T5)
     ids = token_ids(tokenizer, prompts)
     # No attention mask, as in FluxPipeline.
     return torch.cat([encoder(chunk)[0].half() for chunk in ids.split(128)])
@@ -139,6 +135,11 @@ _MATCHES: dict[tuple[str | None, str | None], list[tuple[str, str]]] = defaultdi
 for _pair in _SEEN:
     for _key in (_pair, (_pair[0], None), (None, _pair[1]), (None, None)):
         _MATCHES[_key].append(_pair)
+
+
+def position_ids(rows: int, columns: int) -> torch.Tensor:
+    """Return (0, row, column) for each image token."""
+    return torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).float()
 
 
 def stretch(latents: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Run notebooks from top to bottom, then save their outputs and their text twins.
+"""Run notebooks from top to bottom, then save their outputs and their Markdown copies.
 
 The exercises' answers run too, after the last cell. A notebook that fails is left as it was.
 """
@@ -12,10 +12,10 @@ import time
 
 import jupytext
 import nbformat
-from course import NOTEBOOKS, TWINS, answers, repository, standardise, twin_text
+from course import NOTEBOOKS, TEXT_COPIES, answers, as_text, repository, standardise
 from nbclient import NotebookClient
 
-from ditlab._paths import atomic
+import ditlab
 
 QUIET = {"DITLAB_PROGRESS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
 
@@ -46,8 +46,12 @@ def keep_outputs(notebook: nbformat.NotebookNode, saved: nbformat.NotebookNode) 
 
 
 def refresh(name: str, from_text: bool, prose_only: bool) -> None:
-    path, twin, start = NOTEBOOKS / f"{name}.ipynb", TWINS / f"{name}.md", time.perf_counter()
-    notebook = jupytext.read(twin, fmt="md:myst") if from_text else nbformat.read(path, 4)
+    path, text_copy, start = (
+        NOTEBOOKS / f"{name}.ipynb",
+        TEXT_COPIES / f"{name}.md",
+        time.perf_counter(),
+    )
+    notebook = jupytext.read(text_copy, fmt="md:myst") if from_text else nbformat.read(path, 4)
     standardise(notebook, name, repository())
     notebook = formatted(notebook, name)
     if prose_only:
@@ -55,8 +59,8 @@ def refresh(name: str, from_text: bool, prose_only: bool) -> None:
     else:
         run(notebook)
     standardise(notebook, name, repository())
-    for target, text in ((path, nbformat.writes(notebook) + "\n"), (twin, twin_text(notebook))):
-        with atomic(target) as draft:
+    for target, text in ((path, nbformat.writes(notebook) + "\n"), (text_copy, as_text(notebook))):
+        with ditlab.atomic(target) as draft:
             draft.write_text(text, encoding="utf-8")
     print(f"{name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size // 1000} kB")
 
@@ -64,10 +68,12 @@ def refresh(name: str, from_text: bool, prose_only: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", default=[""], help="such as 01; by default, all")
-    parser.add_argument("--from-text", action="store_true", help="take the cells from the twins")
+    parser.add_argument(
+        "--from-text", action="store_true", help="take the cells from the Markdown copies"
+    )
     parser.add_argument("--prose-only", action="store_true", help="keep the outputs; run nothing")
     args = parser.parse_args()
-    files = TWINS.glob("*.md") if args.from_text else NOTEBOOKS.glob("*.ipynb")
+    files = TEXT_COPIES.glob("*.md") if args.from_text else NOTEBOOKS.glob("*.ipynb")
     names = sorted(file.stem for file in files if file.stem.startswith(tuple(args.prefixes)))
     if not names:
         parser.error(f"no notebook's name starts with {' or '.join(args.prefixes)}")

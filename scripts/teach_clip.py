@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from flux_data import Parts, all_prompts, t5_states, token_ids
+from flux_data import Parts, all_prompts, position_ids, t5_states, token_ids
 from torch.nn.functional import mse_loss, silu
 from train_mini_flux import LARGE_SHAPES, SMALL_SHAPES
 
 import ditlab
-from ditlab._progress import progress_bar
-from ditlab.training import Recipe
+from ditlab.training import Recipe, fit
 
-RECIPE = Recipe(steps=3000, learning_rate=5e-3, warmup_steps=100)
-WALKS, STEPS_PER_WALK, TOKENS_PER_BATCH = 200, 6, 1024
+CLIP_RECIPE = Recipe(steps=800, learning_rate=3e-3, warmup_steps=30, ema_decay=0)
+RECIPE = Recipe(steps=3000, learning_rate=5e-3, warmup_steps=100, ema_decay=0)
+SAMPLING_RUNS, STEPS_PER_RUN, TOKENS_PER_BATCH = 200, 6, 1024
 SHARE_MUTED = 0.6
 
 
@@ -39,7 +39,7 @@ class Example(NamedTuple):
 def watch(pipe: Any, states: torch.Tensor, clip_ids: torch.Tensor) -> list[Example]:
     """Record the model while it draws training prompts, so that no picture needs encoding."""
     rng, examples = random.Random(0), []
-    for _ in range(WALKS):
+    for _ in range(SAMPLING_RUNS):
         rows, columns = rng.choice(LARGE_SHAPES if rng.random() < 0.3 else SMALL_SHAPES)
         count = round(TOKENS_PER_BATCH / (rows * columns))
         prompts = torch.randint(len(states), (count,)) * (torch.rand(count) > 0.03)
@@ -47,7 +47,7 @@ def watch(pipe: Any, states: torch.Tensor, clip_ids: torch.Tensor) -> list[Examp
         guidance += (torch.rand(count) < 0.3) * (guidance > 3) * (5 * torch.rand(count) - 0.5)
         fixed = {
             "guidance": guidance,
-            "img_ids": pipe._prepare_latent_image_ids(1, rows, columns, "cpu", torch.float32),
+            "img_ids": position_ids(rows, columns),
             "txt_ids": torch.zeros(clip_ids.shape[1], 3),
         }
         text = {
@@ -55,7 +55,7 @@ def watch(pipe: Any, states: torch.Tensor, clip_ids: torch.Tensor) -> list[Examp
             "pooled_projections": pipe.text_encoder(clip_ids[prompts]).pooler_output,
         }
         # Most stops are at high noise, where the prompt matters most.
-        stops = (torch.arange(STEPS_PER_WALK) + torch.rand(count, STEPS_PER_WALK)) / STEPS_PER_WALK
+        stops = (torch.arange(STEPS_PER_RUN) + torch.rand(count, STEPS_PER_RUN)) / STEPS_PER_RUN
         stops[:, 0] = 0
         times = 1 - stops**2
         latents = torch.randn(count, rows * columns, 16)
@@ -73,22 +73,23 @@ def new_clip(old: Any, clip_ids: torch.Tensor, parts: list[Parts]) -> Any:
     width = clip.config.hidden_size
     codes = {name: torch.randn(width) / 3**0.5 for name in names} | {None: torch.zeros(width)}
     targets = torch.stack([torch.stack([codes[part] for part in one]).sum(0) for one in parts])
-    recipe = Recipe(steps=800, learning_rate=3e-3, warmup_steps=30)
-    optimizer = torch.optim.AdamW(clip.parameters())
-    for step in range(recipe.steps):
-        rows = torch.randint(len(parts), (48,)) * (torch.arange(48) > 0)
-        optimizer.param_groups[0]["lr"] = recipe.rate(step)
-        optimizer.zero_grad()
-        mse_loss(clip(clip_ids[rows]).pooler_output, targets[rows]).backward()
-        optimizer.step()
-    return clip.eval()
+
+    def loss(clip: Any, generator: torch.Generator, _: int) -> torch.Tensor:
+        rows = torch.randint(len(parts), (48,), generator=generator) * (torch.arange(48) > 0)
+        return mse_loss(clip(clip_ids[rows]).pooler_output, targets[rows])
+
+    def adam(clip: Any) -> list[torch.optim.Optimizer]:
+        return [torch.optim.AdamW(clip.parameters())]
+
+    return fit(clip, loss, CLIP_RECIPE, optimizers=adam, max_gradient_norm=torch.inf).model
 
 
 @torch.no_grad()
-def reopen_channels(flux: Any, old: torch.Tensor, new: torch.Tensor) -> None:
+def reopen_channels(flux: Any, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Hand the conditioning channels that are always shut to CLIP, without changing the output.
 
-    `old` and `new` are the two CLIPs' pooled outputs for the training prompts.
+    `old` and `new` are the two CLIPs' pooled outputs for the training prompts. Returns which
+    channels those are.
     """
     embed, count = flux.time_text_embed, len(old)
     channels = embed(1000 * torch.rand(count), 8000 * torch.rand(count), old)
@@ -99,7 +100,6 @@ def reopen_channels(flux: Any, old: torch.Tensor, new: torch.Tensor) -> None:
         if name.endswith(".linear"):  # the layers that turn the channels into shifts and scales
             layer.bias += layer.weight[:, shut] @ silu(channels[:, shut]).mean(0)
             layer.weight[:, shut] = 0
-            layer.weight.register_hook(lambda gradient: gradient * shut)
     embed.timestep_embedder.linear_2.bias += embed.text_embedder(old).mean(0)
     for layer in (embed.timestep_embedder.linear_2, embed.guidance_embedder.linear_2):
         layer.weight[shut], layer.bias[shut] = 0, 0
@@ -110,41 +110,47 @@ def reopen_channels(flux: Any, old: torch.Tensor, new: torch.Tensor) -> None:
     # Centred, and as small as the open channels, or every update would jolt the whole model.
     last.weight *= 0.1 * shut[:, None] / embed.text_embedder(new).std(0)[:, None]
     last.bias -= embed.text_embedder(new).mean(0)
+    return shut
 
 
-def teach(flux: Any, examples: list[Example], states: torch.Tensor, pooled: torch.Tensor) -> None:
+def teach(
+    flux: Any,
+    shut: torch.Tensor,
+    examples: list[Example],
+    states: torch.Tensor,
+    pooled: torch.Tensor,
+) -> Any:
     """Train the paths of CLIP and of the text tokens. What draws the picture stays as it is."""
-    groups: dict[float, list[torch.Tensor]] = {1.0: [], 0.1: []}
-    for name, parameter in flux.named_parameters():
-        if name.endswith(".linear.weight"):
-            groups[1.0].append(parameter)
-        elif "context" in name or "add_" in name:
-            groups[0.1].append(parameter)
-        else:
-            parameter.requires_grad_(False)
-    optimizer = torch.optim.AdamW(
-        [{"params": group} for group in groups.values()], weight_decay=0, fused=True
-    )
     odds = torch.stack([inputs["timestep"].mean() ** 2 + 0.1 for _, inputs, _ in examples])
-    with progress_bar("Teaching", RECIPE.steps, True) as bar:
-        for step in range(RECIPE.steps):
-            prompts, inputs, wanted = examples[int(torch.multinomial(odds, 1))]
-            heard = torch.rand(len(prompts)) > SHARE_MUTED
-            # Now and then CLIP gets the empty prompt instead, so that T5 alone still steers.
-            clip_heard = ~heard | (torch.rand(len(prompts)) > 0.2)
-            velocity = flux(
-                **inputs,
-                encoder_hidden_states=states[prompts * heard].float(),
-                pooled_projections=pooled[prompts * clip_heard],
-            ).sample
-            errors = (velocity - wanted).square().mean((1, 2))
-            optimizer.zero_grad()
-            (errors * torch.where(heard, 3.0, 1.0)).mean().backward()
-            torch.nn.utils.clip_grad_norm_(flux.parameters(), 0.3, error_if_nonfinite=True)
-            for group, share in zip(optimizer.param_groups, groups, strict=True):
-                group["lr"] = share * RECIPE.rate(step)
-            optimizer.step()
-            bar.update()
+
+    def optimizers(flux: Any) -> list[torch.optim.Optimizer]:
+        from_clip, from_tokens = [], []
+        for name, parameter in flux.named_parameters():
+            if name.endswith(".linear.weight"):
+                parameter.register_hook(lambda gradient: gradient * shut)
+                from_clip.append(parameter)
+            elif "context" in name or "add_" in name:
+                from_tokens.append(parameter)
+            else:
+                parameter.requires_grad_(False)
+        groups: Any = [{"params": from_clip}, {"params": from_tokens, "rate_share": 0.1}]
+        return [torch.optim.AdamW(groups, weight_decay=0, fused=True)]
+
+    def loss(flux: Any, generator: torch.Generator, _: int) -> torch.Tensor:
+        prompts, inputs, wanted = examples[int(torch.multinomial(odds, 1, generator=generator))]
+        t5_chance, clip_chance = torch.rand(2, len(prompts), generator=generator)
+        t5_hears = t5_chance > SHARE_MUTED
+        # Now and then CLIP gets the empty prompt instead, so that T5 alone still steers.
+        clip_hears = ~t5_hears | (clip_chance > 0.2)
+        velocity = flux(
+            **inputs,
+            encoder_hidden_states=states[prompts * t5_hears].float(),
+            pooled_projections=pooled[prompts * clip_hears],
+        ).sample
+        errors = (velocity - wanted).square().mean((1, 2))
+        return (errors * torch.where(t5_hears, 3.0, 1.0)).mean()
+
+    return fit(flux, loss, RECIPE, optimizers=optimizers, max_gradient_norm=0.3).model
 
 
 def main() -> None:
@@ -163,8 +169,7 @@ def main() -> None:
     clip, flux = new_clip(pipe.text_encoder, clip_ids, parts), copy.deepcopy(pipe.transformer)
     with torch.no_grad():
         old, new = (one(clip_ids).pooler_output for one in (pipe.text_encoder, clip))
-    reopen_channels(flux, old, new)
-    teach(flux, examples, states, new)
+    flux = teach(flux, reopen_channels(flux, old, new), examples, states, new)
     flux.half().save_pretrained(args.out / "transformer")
     clip.half().save_pretrained(args.out / "text_encoder")
 

@@ -3,11 +3,11 @@
     python scripts/train_mini_dit.py [--work FOLDER] [--out FILE]
 
 It computes in bfloat16 and compiles the blocks, so it wants a recent CPU or a GPU, and a C++
-compiler.
+compiler. --plain needs neither.
 """
 
 import argparse
-import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,44 +15,40 @@ from safetensors.torch import load_file, save_file
 
 import ditlab
 from ditlab import training
-from ditlab._paths import atomic, cache_path
-from ditlab._weights import FORMAT_KEY, FORMAT_VERSION
-from ditlab.training._emoji import CLASS_NAMES, MINI_PER_CLASS, draw
+from ditlab.datasets import emoji
 
-NUM_HEADS = 4
 RECIPE = training.Recipe(steps=5500, batch_size=64, warmup_steps=100, ema_decay=0.995)
 
 
-def training_latents(path: Path) -> torch.Tensor:
+def training_latents(path: Path, per_class: int) -> torch.Tensor:
     if not path.exists():
-        pictures = [draw(name, i) for name in CLASS_NAMES for i in range(MINI_PER_CLASS)]
-        latents = ditlab.encode(ditlab.load_vae("ema", dtype=torch.bfloat16), pictures)
-        with atomic(path) as draft:
+        pictures = [emoji.draw(name, i) for name in emoji.CLASS_NAMES for i in range(per_class)]
+        latents = ditlab.encode(ditlab.fast.accelerate(ditlab.load_vae("ema")), pictures)
+        with ditlab.atomic(path) as draft:
             save_file({"latents": latents}, draft)
     return load_file(path)["latents"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=cache_path("mini_dit"))
+    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_dit"))
     parser.add_argument("--out", type=Path, default=ditlab.data_path("mini_dit/model.safetensors"))
+    parser.add_argument("--steps", type=int, default=RECIPE.steps)
+    parser.add_argument("--batch-size", type=int, default=RECIPE.batch_size)
+    parser.add_argument("--per-class", type=int, default=emoji.MINI_PER_CLASS)
+    parser.add_argument("--plain", action="store_true", help="in float32, and without compiling")
     args = parser.parse_args()
 
     trained = training.train(
-        training.new_dit(CLASS_NAMES, width=256, depth=6, num_heads=NUM_HEADS),
-        training_latents(args.work / "latents.safetensors"),
-        torch.arange(len(CLASS_NAMES)).repeat_interleave(MINI_PER_CLASS),
-        RECIPE,
+        training.new_dit(emoji.CLASS_NAMES, width=256, depth=6, num_heads=4),
+        training_latents(args.work / "latents.safetensors", args.per_class),
+        torch.arange(len(emoji.CLASS_NAMES)).repeat_interleave(args.per_class),
+        replace(RECIPE, steps=args.steps, batch_size=args.batch_size),
         checkpoint=args.work / "checkpoint.pt",
-        bf16=True,
-        compile_blocks=True,
+        bf16=not args.plain,
+        compile_blocks=not args.plain,
     )
-    weights = ditlab.official_state_dict(trained.model)
-    # The position table stays exact, because the official code reads it from the file.
-    weights = {key: value if key == "pos_embed" else value.half() for key, value in weights.items()}
-    notes = {FORMAT_KEY: FORMAT_VERSION, "num_heads": NUM_HEADS, "class_names": CLASS_NAMES}
-    with atomic(args.out) as draft:
-        save_file(weights, draft, {"format": "pt", "ditlab": json.dumps(notes)})
+    ditlab.save_dit(trained.model, args.out, torch.float16)
 
 
 if __name__ == "__main__":

@@ -3,28 +3,34 @@
     python scripts/train_mini_flux.py [--work FOLDER] [--out FOLDER]
 
 It computes in bfloat16 and compiles the blocks, so it wants a recent CPU and a C++ compiler.
+--plain needs neither.
 """
 
 import argparse
-import copy
 import random
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
-from flux_data import CORE, Data, choose_scene, clip_tokenizer, load_data, stretch, token_ids
+from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
+from flux_data import (
+    CORE,
+    Data,
+    choose_scene,
+    clip_tokenizer,
+    load_data,
+    position_ids,
+    stretch,
+    token_ids,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 import ditlab
-from ditlab._paths import atomic, cache_path
-from ditlab._progress import progress_bar
-from ditlab.flux import Settings
-from ditlab.flux._pipeline import SETTINGS_KEY
+from ditlab import training
+from ditlab.datasets.scenes import known_words
+from ditlab.flux import Settings, set_settings
 from ditlab.training import Recipe
-from ditlab.training._scenes import known_words
 
 
 class Lesson(NamedTuple):
@@ -53,6 +59,11 @@ def lesson_at(step: int) -> Lesson:
     return Lesson(SHARP.rate(step - BROAD.steps), 0.55, 0.2, (2, 3.2))
 
 
+class BothStages(Recipe):
+    def rate(self, step: int) -> float:
+        return lesson_at(step).rate
+
+
 def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
     torch.manual_seed(0)
     flux = FluxTransformer2DModel(
@@ -73,7 +84,6 @@ def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
         flux.context_embedder.weight *= 4  # T5's states are small
     guidance = flux.time_text_embed.guidance_embedder.linear_1.weight
     guidance.data *= SLOW_WAVES
-    guidance.register_hook(lambda gradient: gradient * SLOW_WAVES)
     clip = CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=96,
@@ -106,7 +116,7 @@ def flow_loss(
         for p, g in zip(prompts, guidance, strict=True)
     ]
     clean = stretch(data.latents[[data.scenes[scene] for scene in scenes]], rows, columns)
-    clean = FluxPipeline._pack_latents(clean.contiguous(), count, 4, 2 * rows, 2 * columns)
+    clean = torch.nn.functional.pixel_unshuffle(clean, 2).flatten(2).mT  # (n, tokens, 16)
     # Now and then one encoder gets the empty prompt, so that the model learns to read both.
     muted, prompt = torch.rand(count), torch.tensor(prompts)
     t = torch.where(
@@ -115,7 +125,7 @@ def flow_loss(
         (torch.randn(count) + 0.3).sigmoid(),
     )
     noise = torch.randn_like(clean)
-    ids = FluxPipeline._prepare_latent_image_ids(1, rows, columns, "cpu", torch.float32)
+    ids = position_ids(rows, columns)
     velocity = models["flux"](
         hidden_states=clean.lerp(noise, t[:, None, None]),
         encoder_hidden_states=data.t5_states[prompt * (muted > 0.08)].float(),
@@ -130,57 +140,27 @@ def flow_loss(
     return (((velocity - (noise - clean)) ** 2).mean((0, 2)) * weight).sum() / weight.sum()
 
 
-def train(models: Any, data: Data, clip_ids: torch.Tensor, path: Path) -> None:
-    """Train, and leave the averaged weights in `models`."""
-    ema = copy.deepcopy(models)
-    matrices = {
-        name: parameter
-        for name, parameter in models.named_parameters()
-        if "transformer_blocks" in name and ".linear." not in name and parameter.ndim == 2
-    }
-    others = [parameter for name, parameter in models.named_parameters() if name not in matrices]
-    optimizers = [
-        torch.optim.Muon(matrices.values(), weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0, fused=True),
-    ]
-    everything: list[Any] = [models, ema, *optimizers]
-    losses: list[float] = []
-    if path.exists():
-        states, losses = torch.load(path)
-        for part, state in zip(everything, states, strict=True):
-            part.load_state_dict(state)
-    for block in (*models["flux"].transformer_blocks, *models["flux"].single_transformer_blocks):
-        block.forward = torch.autocast("cpu", torch.bfloat16)(block.forward)
-        block.compile(
-            dynamic=True, options={"cpp.use_decompose_tanh": True, "pattern_matcher": False}
-        )
+def optimizers(models: Any) -> list[torch.optim.Optimizer]:
+    guidance = models["flux"].time_text_embed.guidance_embedder.linear_1.weight
+    guidance.register_hook(lambda gradient: gradient * SLOW_WAVES)
+    muon, adam = training.default_optimizers(models)
+    adam.param_groups[0]["rate_share"] = 0.5
+    return [muon, adam]
+
+
+def train(models: Any, data: Data, clip_ids: torch.Tensor, steps: int, **options: Any) -> Any:
+    def loss(models: Any, _: torch.Generator, step: int) -> torch.Tensor:
+        torch.manual_seed(step)
+        rng, lesson = random.Random(step), lesson_at(step)
+        first, second = (flow_loss(models, data, clip_ids, lesson, rng) for _ in range(2))
+        return (first + second) / 2
+
+    recipe = BothStages(steps=STEPS, ema_decay=BROAD.ema_decay)
+    options |= {"data": [data.latents], "optimizers": optimizers, "stop_at": steps}
     # On CPUs, torch 2.12's fused attention has a slow bfloat16 backward pass.
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    with sdpa_kernel(SDPBackend.MATH), progress_bar("Flux", STEPS, True, len(losses)) as bar:
-        for step in range(len(losses), STEPS):
-            torch.manual_seed(step)
-            rng = random.Random(step)
-            lesson = lesson_at(step)
-            models.zero_grad()
-            total = 0.0
-            for _ in range(2):
-                loss = flow_loss(models, data, clip_ids, lesson, rng) / 2
-                loss.backward()
-                total += loss.item()
-            torch.nn.utils.clip_grad_norm_(models.parameters(), 1.0, error_if_nonfinite=True)
-            for optimizer, share in zip(optimizers, (1.0, 0.5), strict=True):
-                optimizer.param_groups[0]["lr"] = share * lesson.rate
-                optimizer.step()
-            decay = min(BROAD.ema_decay, (step + 1) / (step + 10))
-            for average, current in zip(ema.parameters(), models.parameters(), strict=True):
-                average.data.lerp_(current.data, 1 - decay)
-            losses.append(total)
-            bar.set_postfix(loss=f"{sum(losses[-50:]) / len(losses[-50:]):.4f}", refresh=False)
-            bar.update()
-            if len(losses) % 100 == 0:
-                with atomic(path) as draft:
-                    torch.save([[part.state_dict() for part in everything], losses], draft)
-    models.load_state_dict(ema.state_dict())
+    with sdpa_kernel(SDPBackend.MATH):
+        return training.fit(models, loss, recipe, **options).model
 
 
 def save(models: Any, tokenizer: CLIPTokenizer, out: Path) -> None:
@@ -194,7 +174,7 @@ def save(models: Any, tokenizer: CLIPTokenizer, out: Path) -> None:
         sides=(16 * min(map(min, SMALL_SHAPES)), 16 * max(map(max, LARGE_SHAPES))),
         most_tokens=max(rows * columns for rows, columns in LARGE_SHAPES),
     )
-    models["flux"].register_to_config(**{SETTINGS_KEY: asdict(settings)})
+    set_settings(models["flux"], settings)
     models["flux"].save_pretrained(out / "transformer")
     models["clip"].save_pretrained(out / "text_encoder")
     tokenizer.save_pretrained(out / "tokenizer")
@@ -206,16 +186,25 @@ def save(models: Any, tokenizer: CLIPTokenizer, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=cache_path("mini_flux"))
+    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux"))
     parser.add_argument("--out", type=Path, default=ditlab.data_path("mini_flux"))
+    parser.add_argument("--steps", type=int, default=STEPS, help="stop early, for a trial")
+    parser.add_argument("--plain", action="store_true", help="in float32, and without compiling")
     args = parser.parse_args()
 
     data = load_data(args.work)
     if not (args.work / "tokenizer").exists():  # kept, since its training breaks ties at random
         clip_tokenizer().save_pretrained(args.work / "tokenizer")
     tokenizer = CLIPTokenizer.from_pretrained(args.work / "tokenizer")
-    models = new_models(tokenizer)
-    train(models, data, token_ids(tokenizer, data.prompts), args.work / "checkpoint.pt")
+    models = train(
+        new_models(tokenizer),
+        data,
+        token_ids(tokenizer, data.prompts),
+        args.steps,
+        checkpoint=args.work / "checkpoint.pt",
+        bf16=not args.plain,
+        compile_blocks=not args.plain,
+    )
     save(models, tokenizer, args.out)
 
 

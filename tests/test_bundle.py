@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 
 import ditlab
-from ditlab import _bundle, deploy
+from ditlab import deploy
+from ditlab.deploy import _bundle
 from environments import install, new_environment
 from small_flux import small_flux
 from support import DATA, ROOT, seeded
@@ -158,30 +159,35 @@ def test_bad_sizes_write_nothing(dev, tmp_path, sizes):
 
 
 SAVE = """
-import os, sys
+import itertools, os, sys
 from pathlib import Path
-from ditlab import _bundle
-left = int(sys.argv[2])
-def die_in_time(event, _):
-    global left
-    left -= event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
-    if left < 0:
-        os._exit(9)
-sys.addaudithook(die_in_time)
-with _bundle.writing(Path(sys.argv[1]), {"new": True}, "pins") as draft:
-    (draft / "weights.safetensors").write_text("new weights")
-    (draft / "embed.jaxexport").write_text("new function")
+import filelock
+from ditlab.deploy import _bundle
+
+def write(left):
+    def die_in_time(event, _):
+        nonlocal left
+        left -= event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
+        if left < 0:
+            os._exit(9)
+    sys.addaudithook(die_in_time)
+    with _bundle.writing(Path(sys.argv[1]), {"new": True}, "pins") as draft:
+        (draft / "weights.safetensors").write_text("new weights")
+        (draft / "embed.jaxexport").write_text("new function")
+    os._exit(0)
+
+for point in itertools.count():
+    os.fork() or write(point)
+    if os.waitstatus_to_exitcode(os.wait()[1]) != 9:
+        break
+    print("new" in _bundle.read(Path(sys.argv[1]))[0], flush=True)
 """
 
 
 def test_a_kill_at_any_point_leaves_a_whole_bundle(bundle):
     (bundle / "notes.txt").write_text("mine")
-    seen, point = set(), 0
-    while subprocess.run([sys.executable, "-c", SAVE, bundle, str(point)]).returncode == 9:
-        manifest, _ = _bundle.read(bundle)
-        seen.add("new" in manifest)
-        point += 1
-    assert seen == {False, True}, "kills should land both before and after the switch"
+    seen = subprocess.check_output([sys.executable, "-c", SAVE, bundle], text=True).split()
+    assert {*seen} == {"False", "True"}, "kills should land both before and after the switch"
     _, files = _bundle.read(bundle)
     kept = {bundle / name for name in ("manifest.json", "requirements.txt", "notes.txt")}
     assert {*bundle.iterdir()} == kept | {*files.values()}

@@ -1,6 +1,5 @@
 """The site builds, a broken link stops it, and the manual keeps up with the package."""
 
-import importlib
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from support import ROOT
 
 def test_the_manual_lists_every_public_name_and_notebook():
     api, readme = ((ROOT / page).read_text("utf-8") for page in ("docs/api.md", "README.md"))
-    modules = [ditlab, *(importlib.import_module(f"ditlab.{one}") for one in ditlab._MODULES)]
+    modules = [ditlab, *(getattr(ditlab, one) for one in {*dir(ditlab)} - {*ditlab.__all__})]
     assert not [name for module in modules for name in module.__all__ if f"`{name}`" not in api]
     pages = [*NOTEBOOKS.glob("*.ipynb"), *(ROOT / "docs").glob("*.md")]
     assert not [page for page in pages if f"({page.relative_to(ROOT)}" not in readme]

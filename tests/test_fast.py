@@ -7,14 +7,15 @@ import torch._inductor.config
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 
 import ditlab
-from ditlab import _compiler
-from ditlab._hardware import has_onednn
-from ditlab.fast import RECIPE, _choose, _decoder, _dit, _products, accelerate, forms
+from ditlab.common import _compiler, _kernels
+from ditlab.common._kernels import has_onednn
+from ditlab.fast import RECIPE, _choose, _decoder, _dit, accelerate, forms
 from support import EXPECTED, assert_is_tiny, assert_near, forward, seeded, stock_tiny
 
 x86 = pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU with AVX2")
 # The most error that a form may have, as a share of the output's standard deviation.
 ERRORS = {"fp32": 1e-5, "fp32-packed": 1e-5, "fp16": 2e-3, "bf16": 0.02, "int8": 0.04}
+ERRORS["bf16-packed"] = ERRORS["bf16"]
 
 
 def error(actual, expected):
@@ -37,8 +38,8 @@ def small_vae():
 
 @pytest.mark.parametrize("form", ERRORS)
 def test_each_form_computes_the_official_model(tiny, form):
-    if form in ("fp32-packed", "int8") and not has_onednn():
-        pytest.skip("needs an x86 CPU with AVX2")
+    if form not in (*forms(tiny), "fp16", "bf16"):
+        pytest.skip(f"this CPU has no {form}")
     fast = quick(tiny, form)
     assert (fast.form, fast.compiled) == (form, False)
     found = error(forward(fast), EXPECTED["forward.out"])
@@ -87,18 +88,18 @@ def test_int8_neither_overflows_nor_minds_a_tokens_range(top):
     weight[1], weight[2] = 0, -1e-3
     x = torch.stack([torch.ones(256) * 5, torch.zeros(256), torch.full((256,), 1e3)])
     x[2, 0] = 0  # all other inputs get the top level
-    found = _products.Int8(weight, torch.ones(64), top)(x)
+    found = _kernels.Int8(weight, torch.ones(64), top)(x)
     torch.testing.assert_close(found, x @ weight.T + 1, rtol=1e-4, atol=1e-4)
 
 
 @x86
 def test_prepacked_weights_are_freed_with_their_model(tiny):
     gc.collect()
-    before, fast = len(_products._packed), quick(tiny, "int8")
-    assert len(_products._packed) == before + 5 * len(fast.blocks)
+    before, fast = len(_kernels._packed), quick(tiny, "int8")
+    assert len(_kernels._packed) == before + 5 * len(fast.blocks)
     del fast
     gc.collect()
-    assert len(_products._packed) == before
+    assert len(_kernels._packed) == before
 
 
 @pytest.mark.parametrize("how", ["_compile_block", "_compile_whole"])
@@ -124,7 +125,7 @@ def test_inductor_compiles_the_least_exact_form(tiny):
 
 def test_the_compile_cache_tells_thread_counts_apart(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    with torch._inductor.config.patch(_compiler.cpu_options()):
+    with torch._inductor.config.patch(_compiler.compile_options(torch.device("cpu"))["options"]):
         assert torch._inductor.config.save_config_portable()["cpp.threads"] == 7
 
 

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 
 import ditlab
 from ditlab import flux
-from ditlab.training._scenes import Scene, paint
+from ditlab.datasets.scenes import Scene, paint
 from support import assert_near, seeded
 
 QUICK = {"height": 128, "width": 128, "num_inference_steps": 2, "output_type": "latent"}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ditlab
-from ditlab import _install
+from ditlab.common import _install
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from judge import features, fit_classifier
 from safetensors.torch import load_file
 from samples import training_set
 
@@ -26,7 +25,7 @@ def test_an_independent_classifier_names_its_samples(vae):
     labels = list(range(24)) * 4  # the model card's second row
     pictures = ditlab.decode(vae, ditlab.sample_latents(model, labels, steps=25))
     _, known_labels, known = training_set()
-    named = fit_classifier(known, known_labels).predict(features(pictures).numpy())
+    named = ditlab.quality.Judge(known, known_labels)(pictures)
     assert np.mean(named == labels) >= 0.9
 
 

@@ -3,7 +3,7 @@ import torch
 from mini_flux_quality import judge
 
 import ditlab
-from ditlab.training._scenes import SETTINGS, WITHHELD, Scene, known_words
+from ditlab.datasets.scenes import SETTINGS, WITHHELD, Scene, known_words
 from support import seeded
 
 QUICK = {"height": 128, "width": 128, "num_inference_steps": 8, "output_type": "latent"}

@@ -8,7 +8,7 @@ import sys
 
 import nbformat
 import pytest
-from course import NOTEBOOKS, TWINS, answers, repository, standardise, twin_text
+from course import NOTEBOOKS, TEXT_COPIES, answers, as_text, repository, standardise
 
 from support import ROOT
 
@@ -60,13 +60,13 @@ def assert_fault_is_caught(notebook, fault, folder):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_twin_and_shared_parts_are_fresh(name):
+def test_text_copy_and_shared_parts_are_fresh(name):
     notebook = read(name)
     expected = copy.deepcopy(notebook)
     standardise(expected, name, repository())
     stale = "is stale: run `make notebooks`"
     assert [c.source for c in notebook.cells] == [c.source for c in expected.cells], stale
-    assert (TWINS / f"{name}.md").read_text(encoding="utf-8") == twin_text(expected), stale
+    assert (TEXT_COPIES / f"{name}.md").read_text(encoding="utf-8") == as_text(expected), stale
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ditlab
-from ditlab._runtime import pick_device
+from ditlab.common._devices import pick_device
 
 
 def test_import_is_light():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ditlab
-from ditlab import _timing
+from ditlab.common import _timing
 
 
 @pytest.fixture

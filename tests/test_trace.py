@@ -62,7 +62,7 @@ def test_flops_agree_with_an_independent_count(name, vae, tiny):
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_flops_of_other_products(fn, flops, mode):
+def test_flops_of_other_matmuls(fn, flops, mode):
     with mode():
         assert trace(fn, torch.randn(4, 8)).ops.flops.sum() == flops
 

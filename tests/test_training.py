@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 import ditlab
-from ditlab.training import Recipe, _muon, diffusion_loss, new_dit, train, variance_loss
+from ditlab.training import Recipe, _optimizers, diffusion_loss, new_dit, train, variance_loss
 from support import DATA, TINY, assert_near, stock_tiny
 
 # Class "low" is all -1, and class "high" all +1.
@@ -36,10 +36,10 @@ def trained():
 
 def test_muon_takes_the_same_step_in_float32_where_bfloat16_is_emulated(monkeypatch):
     def stepped(native):
-        monkeypatch.setattr(_muon, "has_bf16", lambda _: native)
+        monkeypatch.setattr(_optimizers, "has_bf16", lambda _: native)
         weight = torch.zeros(16, 32, requires_grad=True)
         weight.grad = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
-        _muon.Muon([weight]).step()
+        _optimizers.Muon([weight]).step()
         return weight.detach()
 
     assert 0 < torch.dist(stepped(True), stepped(False)) < 0.05 * stepped(True).norm()

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import ditlab
-from ditlab.training._emoji import draw
+from ditlab.datasets.emoji import draw
 from support import random_vae
 
 

@@ -29,8 +29,8 @@ def together(task: str, seconds: float) -> Iterator[None]:
 
     def give_up(cause: object) -> NoReturn:
         print(
-            f"Gave up {task}: {cause}. A peer has died or cannot be reached. Check every host's "
-            "log and the coordinator's address, or raise --timeout.",
+            f"Gave up {task}: {cause}.\nA peer has died or cannot be reached, unless that names "
+            "another cause. Check every host's log and the address, or raise --timeout.",
             file=sys.stderr,
             flush=True,
         )
@@ -41,8 +41,7 @@ def together(task: str, seconds: float) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, ValueError) and "gloo" not in str(error).lower():
-            raise
+        # JAX reports a lost connection as either.
         give_up(str(error).splitlines()[0])
     finally:
         timer.cancel()

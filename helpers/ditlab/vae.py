@@ -1,24 +1,20 @@
 """The VAE, which turns pictures into latents and back."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from ditlab._folders import CONFIG, model_folder, weight_files
-from ditlab._hub import hub_model, locate
-from ditlab._paths import PathLike
-from ditlab._progress import progress_bar
-from ditlab._runtime import pick_device, pick_dtype
-from ditlab._weights import read_file, read_json
+from ditlab.common._devices import pick_device, pick_dtype
+from ditlab.common._files import PathLike
+from ditlab.common._hub import hub_model, locate
+from ditlab.common._model_folder import CONFIG, model_folder, weight_files
+from ditlab.common._output import progress_bar
+from ditlab.common._weights import read_file, read_json
+from ditlab.specs import SOURCES
 
-_NAMED: dict[str, str | Path] = {
-    "ema": "stabilityai/sd-vae-ft-ema",
-    "mse": "stabilityai/sd-vae-ft-mse",
-}
 # The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
 # picture if that is larger.
 _PIXELS_PER_CALL = 256 * 256
@@ -32,7 +28,7 @@ def load_vae(
 ) -> AutoencoderKL:
     """Return a VAE in eval mode. `source` is "ema", "mse", a Hub id or a diffusers folder."""
     device, dtype = pick_device(device), pick_dtype(dtype)
-    path = locate(source, _NAMED, lambda repo: hub_model(repo, "vae"))
+    path = locate(source, SOURCES["vae"], lambda repo: hub_model(repo, "vae"))
     if not path.is_dir():
         raise ValueError(f"{path} is a file. Pass the VAE's folder, with its {CONFIG}.")
     folder = model_folder(path, "vae")
@@ -78,7 +74,7 @@ def decode(
             chunk = (chunk + (vae.config.shift_factor or 0)).to(vae.device, vae.dtype)
             pixels = _finite(vae.decode(chunk).sample)
             levels = ((pixels + 1) * 127.5).round().clamp(0, 255).byte()
-            pictures += [Image.fromarray(one.permute(1, 2, 0).numpy()) for one in levels]
+            pictures += [Image.fromarray(one.movedim(0, -1).numpy()) for one in levels]
             bar.update(len(chunk))
     return pictures
 
@@ -103,7 +99,7 @@ def encode(
     with progress_bar("Encoding", len(pictures), progress) as bar:
         for start in range(0, len(pictures), count):
             levels = np.stack([np.asarray(one) for one in pictures[start : start + count]])
-            pixels = torch.from_numpy(levels).permute(0, 3, 1, 2) / 127.5 - 1
+            pixels = torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1  # (n, 3, h, w)
             latents.append(_finite(vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist.mean))
             bar.update(len(pixels))
     return (

@@ -1,40 +1,95 @@
-"""What `torch.compile` needs of the machine."""
+"""Whether `torch.compile` works on this machine, and the options that ditlab gives it."""
 
+import functools
 import importlib
-import logging
 import os
 import shutil
 import sys
+import sysconfig
+import types
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ditlab.common._kernels import quote_library_paths
+from ditlab.common._output import muted
 
-def cpu_options() -> dict[str, Any]:
-    return {
+_INSTALL = (
+    "Debian or Ubuntu: `sudo apt install g++ python3.12-dev`. macOS: `xcode-select --install`. "
+    "conda: `conda install cxx-compiler`. Windows: use WSL. For another compiler, set CXX to it."
+)
+
+
+def compile_options(device: torch.device, *, training: bool = False) -> dict[str, Any]:
+    """Return the keywords for `torch.compile` on this device."""
+    if device.type == "cuda" and not training:
+        return {"mode": "reduce-overhead"}  # replay each pass as one CUDA graph
+    options = {
         "cpp.use_decompose_tanh": True,  # Inductor's own tanh is several times slower
         # Unless it is named, the disk cache hands back loops that were made for one thread.
         "cpp.threads": torch.get_num_threads(),
+        # It would bring back fused attention, whose bfloat16 backward pass is slow on a CPU.
+        "pattern_matcher": not training,
     }
+    return {"options": options}
 
 
-def check_compiler() -> None:
-    """Raise OSError, saying what to install, unless `torch.compile` will find a C++ compiler."""
+def compile_function(function: Any, **options: Any) -> Any:
+    """`torch.compile`, as one graph. Dynamo allows a code object eight, so each gets a new one."""
+    code = function.__code__.replace()
+    own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    return torch.compile(own, **{"fullgraph": True, **options})
+
+
+def may_compile(device: torch.device) -> bool:
+    """For a caller who asked to compile: raise if it would fail, and warn if it would be wrong."""
+    if reason := miscompiles(device):
+        warnings.warn(f"Not compiling: {reason}", stacklevel=3)
+        return False
+    check_compiler(device)
+    return True
+
+
+def miscompiles(device: torch.device) -> str:
+    if device.type == "mps" and torch.__version__ < "2.13":  # torch compares it as a version
+        return "before torch 2.13, a compiled layer norm is wrong on MPS (pytorch#191976)."
+    return ""
+
+
+def check_compiler(device: str | torch.device = "cpu") -> None:
+    """Compile and run a small function. If that fails, raise OSError, saying what to install."""
+    device = torch.device(device)
     name = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if reason := miscompiles(device):
+        raise OSError(f"torch.compile must not be used here: {reason} Use the CPU.")
     if not shutil.which(name):
+        raise OSError(f"torch.compile needs a C++ compiler, and {name} was not found. {_INSTALL}")
+    if error := _trial_error(device, name):
+        headers = Path(sysconfig.get_path("include"))
+        cause = error if (headers / "Python.h").exists() else f"Python.h is not in {headers}"
+        gpu = " On a GPU it also needs Triton, and a V100 or newer." * (device.type == "cuda")
         raise OSError(
-            f"torch.compile needs a C++ compiler, and {name} was not found. Debian or Ubuntu: "
-            "`sudo apt install g++`. macOS: `xcode-select --install`. conda: `conda install "
-            "cxx-compiler`. Windows: use WSL. If you have another one, set CXX to it."
+            f"torch.compile needs a C++ compiler that works, and a trial with {name} failed "
+            f"({cause}). {_INSTALL}{gpu}"
         )
-    _import_quietly("torch.utils.cpp_extension")
 
 
-def _import_quietly(module: str) -> None:
-    """Inductor imports this module, which without a GPU may log a needless line about CUDA."""
-    logger = logging.getLogger(module)
-    logger.disabled, before = True, logger.disabled
+@functools.cache
+def _trial_error(device: torch.device, compiler: str) -> str:
+    # Inductor imports this module, which without a GPU may log a needless line about CUDA.
+    with muted("torch.utils.cpp_extension"):
+        importlib.import_module("torch.utils.cpp_extension")
+    quote_library_paths()
+    # A new number each time, or the disk cache would answer for a compiler that has since broken.
+    number = 2.0 + int.from_bytes(os.urandom(2))
+    options = {"cpp.cxx": (None, compiler)}
     try:
-        importlib.import_module(module)
-    finally:
-        logger.disabled = before
+        compiled = compile_function(lambda x: x * number, dynamic=False, options=options)
+        with torch.no_grad(), torch.compiler.set_stance("default"):
+            result = compiled(torch.ones(16, device=device))
+    except Exception as error:  # Dynamo, Inductor and Triton each have their own kinds
+        lines = str(error).strip().partition("\n\nSet TORCH")[0].splitlines() or [repr(error)]
+        return " ".join(dict.fromkeys([lines[0], lines[-1]]))[:300]
+    return "" if bool((result == number).all()) else "its result was wrong"

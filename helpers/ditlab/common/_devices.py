@@ -1,26 +1,9 @@
-"""Which size of model to use, and on which device."""
+"""Which device and number type to use."""
 
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
-
-PROFILES = ("mini", "full")
-
-
-def get_profile(choice: str | None = None) -> str:
-    """Return "mini" or "full". With no choice, or "default", DITLAB_PROFILE decides."""
-    origin, name = "profile", str(choice or "").strip().lower()
-    if name in ("", "default"):
-        origin = "DITLAB_PROFILE"
-        name = os.environ.get(origin, "").strip().lower() or "mini"
-    if name not in PROFILES:
-        raise ValueError(
-            f"Unknown profile {name!r}. Set {origin} to 'mini' (small models, any laptop) "
-            "or 'full' (the real models, best on a GPU)."
-        )
-    return name
 
 
 def pick_device(device: "str | torch.device | None" = None) -> "torch.device":

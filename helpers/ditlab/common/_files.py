@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 type PathLike = str | os.PathLike[str]
@@ -14,7 +14,7 @@ PARTIAL = ".partial-"  # starts the name of unfinished work
 
 def data_path(name: str = "") -> Path:
     """Return the path of a file that ships with ditlab, such as "mini_dit/model.safetensors"."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     in_wheel = package / "data"
     return (in_wheel if in_wheel.is_dir() else package.parents[1] / "data") / name
 
@@ -33,8 +33,38 @@ def output_path(name: str) -> Path:
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a scratch path; the file or new folder made there becomes `target` in one rename."""
+def locked(target: Path) -> Iterator[None]:
+    """Be the only writer of a file, and clear the drafts that a killed writer of it left."""
+    from filelock import FileLock, Timeout  # here, since reading a bundle must not need it
+
+    real = target.resolve()
+    real.parent.mkdir(parents=True, exist_ok=True)
+    lock_file = real.with_name(f".{real.name}.lock")
+    try:
+        held = FileLock(lock_file, timeout=0).acquire()
+    except Timeout:
+        raise BlockingIOError(
+            f"Another program or notebook is writing {target}. Wait for it, stop it, or choose "
+            "another name."
+        ) from None
+    with held:
+        try:
+            for scratch in real.parent.glob(f"{PARTIAL}*"):
+                if (scratch / real.name).exists():
+                    shutil.rmtree(scratch, ignore_errors=True)
+            yield
+        finally:
+            with suppress(OSError):  # while it is held, so that filelock makes a waiter start over
+                lock_file.unlink()
+
+
+@contextmanager
+def atomic(target: PathLike) -> Iterator[Path]:
+    """Yield a scratch path; the file or new folder made there becomes `target` in one rename.
+
+    If `target` is a link, what it points to is replaced.
+    """
+    target = Path(target).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, because a rename is atomic only within one file system.
     scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))

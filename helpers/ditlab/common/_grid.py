@@ -11,7 +11,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ditlab._checks import whole_number
+from ditlab.common._checks import whole_number
 
 _GAP = 4
 _CAPTION_HEIGHT = 20

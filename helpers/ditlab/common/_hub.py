@@ -10,17 +10,17 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from ditlab._folders import (
+from ditlab.common._files import PathLike
+from ditlab.common._model_folder import (
     CONFIG,
     PIPELINE_INDEX,
-    WEIGHT_FILES,
     model_folder,
     shard_names,
     weight_files,
+    weight_names,
 )
-from ditlab._paths import PathLike
 
-_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json")
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".gguf")
 _TIMEOUT_SECONDS = 15
 
 
@@ -127,7 +127,7 @@ def _download_files(get: Callable[[str], Path], part: str) -> Path | None:
             continue
         if prefix:
             download(PIPELINE_INDEX)
-        for name in WEIGHT_FILES:
+        for name in weight_names():
             if weights := download(prefix + name):
                 for shard in shard_names(weights) if weights.suffix == ".json" else ():
                     download(prefix + shard)

@@ -1,26 +1,82 @@
-"""Linear layers in each number format. All of torch's CPU kernels for them are called from here."""
+"""Matmul kernels for each precision, and what the CPU can do.
+
+All of oneDNN, and every other call to a private part of torch, is in this module. When a new torch
+breaks ditlab, look here first.
+"""
 
 import functools
 import itertools
+import shlex
 import weakref
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ROWS = 512  # oneDNN lays the weights out for about this many tokens
 
+
+def has_onednn() -> bool:
+    """Whether this is an x86 CPU with at least AVX2."""
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return torch.backends.mkldnn.is_available() and vectors.startswith("AVX")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return torch.cpu._is_avx512_bf16_supported()
+    return not has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # Arm
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int, bounds: tuple[int, int] | None = None) -> None:
+    """Tell `torch.compile` that a dimension varies: within `bounds`, or else as far as it can."""
+    if bounds:
+        torch._dynamo.mark_dynamic(tensor, dim, min=bounds[0], max=bounds[1])
+    else:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+@functools.cache
+def quote_library_paths() -> None:
+    """Inductor 2.12 leaves its -L paths unquoted, and so cannot link under "My Projects/"."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    unquoted = CppBuilder.get_command_line
+
+    def get_command_line(builder: Any) -> str:
+        line = unquoted(builder)
+        for folder in builder._build_option.get_libraries_dirs():
+            line = line.replace(f"-L{folder} ", f"-L{shlex.quote(folder)} ")
+        return line
+
+    CppBuilder.get_command_line = get_command_line  # type: ignore[method-assign, assignment]
+
+
+def decomposition(op: Any) -> Any:
+    """Return the function that writes an op such as `linear` as simpler ones, if there is one."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return functools.partial(op._op_dk, key) if is_composite else None
+
+
 # Inductor 2.12 takes no prepacked weight as an input, so a compiled block is given a number
-# instead, and `_multiply` looks the weight up.
+# instead, and `_matmul` looks the weight up.
 _packed: weakref.WeakValueDictionary[int, "_Prepacked"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 @torch.library.custom_op("ditlab::prepacked", mutates_args=())
-def _multiply(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
+def _matmul(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
     return _packed[int(number)].kernel(x)
 
 
-@_multiply.register_fake
+@_matmul.register_fake
 def _(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
     return x.new_empty(
         *x.shape[:-1], width, dtype=x.dtype if x.is_floating_point() else torch.float
@@ -54,8 +110,8 @@ class _Prepacked(torch.nn.Module):
     def kernel(self, x: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
-    def product(self, x: torch.Tensor) -> torch.Tensor:
-        return _multiply(x.to(self.dtype), self.number, len(self.bias))
+    def matmul(self, x: torch.Tensor) -> torch.Tensor:
+        return _matmul(x.to(self.dtype), self.number, len(self.bias))
 
 
 class Packed(_Prepacked):
@@ -69,7 +125,7 @@ class Packed(_Prepacked):
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (self.product(x) + self.bias).to(self.dtype)
+        return (self.matmul(x) + self.bias).to(self.dtype)
 
 
 class Int8(_Prepacked):
@@ -93,9 +149,9 @@ class Int8(_Prepacked):
     def forward(self, x: torch.Tensor, bounds: tuple[torch.Tensor, ...] = ()) -> torch.Tensor:
         low, high = bounds or (x.amin(-1, keepdim=True), x.amax(-1, keepdim=True))
         step = ((high - low) / 255).clamp(min=1e-20)
-        # x is about low + step * levels, so its product falls into two terms.
+        # x is about low + step * levels, so the matmul falls into two terms.
         levels = ((x - low) * step.reciprocal()).round()
-        return self.product(levels) * step + (low * self.sums + self.bias)
+        return self.matmul(levels) * step + (low * self.sums + self.bias)
 
 
 @functools.cache
@@ -106,8 +162,34 @@ def _top_weight() -> int:
     return 127 if exact else 63
 
 
-def make(form: str, weight: torch.Tensor, bias: torch.Tensor) -> Plain | Packed | Int8:
+def linear_layer(form: str, weight: torch.Tensor, bias: torch.Tensor) -> Plain | Packed | Int8:
+    """Return a linear layer in one of a DiT's `forms`. Its `kernel(x)` is the matmul alone."""
     if form == "int8":
         return Int8(weight, bias)
-    kind, _, packed = form.partition("-")
-    return (Packed if packed else Plain)(weight, bias, DTYPES[kind])
+    precision, _, packed = form.partition("-")
+    return (Packed if packed else Plain)(weight, bias, DTYPES[precision])
+
+
+# An op of our own, because Inductor 2.12 accepts oneDNN's only with frozen weights.
+@torch.library.custom_op("ditlab::linear", mutates_args=())
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@_linear.register_fake
+def _(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight))
+
+
+class _Linear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # For a single row, the call would cost more than it saves.
+        return super().forward(input) if input.ndim < 3 else _linear(input, self.weight, self.bias)
+
+
+def use_onednn(model: Any) -> None:
+    """Run a model's float32 matmuls through oneDNN, which on AMD CPUs beats torch's MKL."""
+    if has_onednn() and model.device.type == "cpu" and model.dtype == torch.float32:
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.__class__ = _Linear

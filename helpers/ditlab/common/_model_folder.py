@@ -1,21 +1,19 @@
 """Find a model's files in a diffusers folder, which holds a pipeline or the model alone."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from ditlab._weights import read_json
+from ditlab.common._weights import read_json
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
-# In order of preference. An index lists the shards of a large model.
-WEIGHT_FILES = (
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.bin",
-    "diffusion_pytorch_model.bin.index.json",
-    "diffusion_pytorch_model.fp16.safetensors",
-    "diffusion_pytorch_model.bf16.safetensors",
-    "diffusion_pytorch_model.fp16.bin",
-)
+
+
+def weight_names(stems: Iterable[str] = ("diffusion_pytorch_model",)) -> list[str]:
+    """Return the names of weight files, in order of preference. An index lists a model's shards."""
+    endings = ["safetensors", "safetensors.index.json", "bin", "bin.index.json"]
+    endings += ["fp16.safetensors", "bf16.safetensors", "fp16.bin"]
+    return [f"{stem}.{ending}" for ending in endings for stem in stems]
 
 
 def model_folder(root: Path, part: str) -> Path:
@@ -40,10 +38,11 @@ def shard_names(index: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the file with a model's weights, or all its shards."""
-    first = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    names = weight_names(["diffusion_pytorch_model", "model", "pytorch_model"])
+    first = next((folder / name for name in names if (folder / name).is_file()), None)
     if first is None:
         raise FileNotFoundError(
-            f"{folder} has no weights, such as {WEIGHT_FILES[0]}. Download or save the model again."
+            f"{folder} has no weights, such as {names[0]}. Download or save the model again."
         )
     files = [folder / name for name in shard_names(first)] if first.suffix == ".json" else [first]
     for file in files:

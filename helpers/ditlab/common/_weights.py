@@ -15,9 +15,10 @@ from safetensors import SafetensorError, safe_open
 
 # Marks ditlab's own checkpoints. Every earlier version must stay readable.
 FORMAT_KEY = "ditlab_format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _AGAIN = "Download or copy it again."
+_TENSOR_PARTS = ("torch ", "torch._utils ", "collections ", "argparse ")
 
 
 def read_file(path: Path, *, mmap: bool = True) -> Any:
@@ -89,23 +90,28 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
-        code = re.search(r"GLOBAL (\S+)", str(error)) if is_zip or _is_pickle(path) else None
-        newer_pickle = start[:1] == b"\x80" and start[1:2] in (b"\x04", b"\x05")
-        if isinstance(error, pickle.UnpicklingError) and (code or newer_pickle):
-            # Not chained: torch's own message suggests turning the protection off.
+        # Not chained: torch's own message suggests turning the protection off.
+        if isinstance(error, pickle.UnpicklingError) and (code := _code_in(path, is_zip)):
             raise ValueError(
-                f"{path} is a pickle that {f'holds code ({code[1]})' if code else 'may hold code'}"
-                ", which ditlab never runs. Ask its author for a plain state dict or .safetensors."
+                f"{path} is a pickle that holds code ({code}), which ditlab never runs. "
+                "Ask its author for a plain state dict or .safetensors."
             ) from None
         raise ValueError(
             f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN}"
         ) from None
 
 
-def _is_pickle(path: Path) -> bool:
-    """Parse a file without running it. Any text that starts with "c" begins like a pickle."""
+def _code_in(path: Path, is_zip: bool) -> str:
+    """Name what a refused pickle would import, without running it. A damaged file gives ""."""
     try:
-        with path.open("rb") as file:
-            return any(opcode.name == "STOP" for opcode, _, _ in pickletools.genops(file))
-    except (ValueError, MemoryError, OverflowError):
-        return False
+        if is_zip:
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                return ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        with path.open("rb") as file:  # torch's old format is five pickles in a row
+            for _ in range(5):
+                for opcode, name, _ in [*pickletools.genops(file)]:
+                    if "GLOBAL" in opcode.name and not str(name).startswith(_TENSOR_PARTS):
+                        return str(name or "unnamed").replace(" ", ".")
+    except (ValueError, MemoryError, OverflowError, RuntimeError, pickle.UnpicklingError):
+        pass
+    return ""

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from ditlab._checks import whole_number
-from ditlab._paths import PathLike
-from ditlab._progress import progress_bar
+from ditlab.common._checks import whole_number
+from ditlab.common._files import PathLike
+from ditlab.common._output import progress_bar
 
 # The largest phone sensors have 200 million pixels, and pixel-shift cameras write 400 million.
 MAX_PIXELS = 500_000_000
@@ -121,14 +121,14 @@ def _read_picture(path: Path, size: int) -> Image.Image:
                 )
             image.draft(None, (2 * size, 2 * size))  # a JPEG decodes faster at a smaller scale
             upright = ImageOps.exif_transpose(image)
-        return ImageOps.fit(_to_rgb(upright), (size, size), Image.Resampling.LANCZOS)
+        return ImageOps.fit(to_rgb(upright), (size, size), Image.Resampling.LANCZOS)
     except Image.UnidentifiedImageError:
         raise ValueError("it is damaged, or in a format that Pillow does not read") from None
     finally:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_8_bits(image)
     profile = image.info.get("icc_profile")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from ditlab._paths import data_path
-from ditlab.training._emoji import SIDE, TILTS, background
+from ditlab.common._files import data_path
+from ditlab.datasets.emoji import SIDE, TILTS, background
 
 SUBJECTS = (
     *("balloon", "butterfly", "cactus", "car", "cat", "dog", "fox", "frog"),

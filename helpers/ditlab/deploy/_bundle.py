@@ -17,7 +17,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ditlab._paths import PARTIAL, atomic
+from ditlab.common._files import PARTIAL, atomic
 
 FORMAT, VERSION = "ditlab-bundle", 1
 MANIFEST, REQUIREMENTS = "manifest.json", "requirements.txt"

@@ -12,10 +12,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from ditlab import _bundle, _requests
-from ditlab._checks import finite_number, seed_number, whole_number
-from ditlab._paths import PathLike
-from ditlab.deploy._inputs import noise_levels, start_noise
+from ditlab.common._checks import seed_number
+from ditlab.common._files import PathLike
+from ditlab.deploy import _bundle
+from ditlab.deploy._noise import noise_levels, start_noise
+from ditlab.flux import _inputs
+from ditlab.specs import Settings
 
 
 def load(folder: PathLike) -> "Model":
@@ -43,7 +45,7 @@ class Model:
     def __init__(self, folder: Path) -> None:
         self._manifest, files = _bundle.read(folder)
         self.sizes = [(height, width) for height, width in self._manifest["sizes"]]
-        self._settings = _requests.Settings(**self._manifest["settings"])
+        self._settings = Settings(**self._manifest["settings"])
         if (here := jax.export.default_export_platform()) not in self._manifest["platforms"]:
             raise ValueError(
                 f"{folder} was exported for the platform {', '.join(self._manifest['platforms'])}, "
@@ -109,26 +111,23 @@ class Model:
             seed: gives the noise that a torch CPU generator gives for it in float32.
             noise: start noise (prompts, channels, height / 8, width / 8), in place of the seed's.
         """
-        prompts, (height, width) = _requests.prompt_list(prompt), self._size(height, width)
-        steps = whole_number("steps", self._settings.steps if steps is None else steps, 1)
-        guidance = finite_number(
-            "guidance", self._settings.guidance if guidance is None else guidance
+        prompts, (height, width) = _inputs.prompt_list(prompt), self._size(height, width)
+        _, _, steps, guidance, _ = _inputs.resolve(
+            self._settings, height=height, width=width, steps=steps, guidance=guidance
         )
         shape = (len(prompts), self._manifest["latent_channels"], height // 8, width // 8)
         noise = start_noise(seed_number(seed), shape) if noise is None else np.asarray(noise)
         if noise.shape != shape:
             raise ValueError(f"noise must have the shape {shape}, not {noise.shape}.")
-        levels = noise_levels(
-            self._manifest["schedule"], height * width // _requests.STEP**2, steps
-        )
+        levels = noise_levels(self._manifest["schedule"], height * width // _inputs.STEP**2, steps)
         step, decode = (self._functions[f"{role}_{height}x{width}"] for role in ("step", "decode"))
 
         pictures = []
-        for text, latents in zip(prompts, _requests.pack(noise)[:, None], strict=True):
+        for text, latents in zip(prompts, _inputs.pack(noise)[:, None], strict=True):
             embedded = self._functions["embed"](*self._token_ids(text))
             for i in range(steps):
                 latents = step(latents, embedded, levels[i : i + 2], np.float32(guidance))
-            pictures += _requests.to_pictures(np.asarray(decode(latents)))
+            pictures += _inputs.to_pictures(np.asarray(decode(latents)))
         return pictures
 
     def _size(self, height: int | None, width: int | None) -> tuple[int, int]:
@@ -141,11 +140,11 @@ class Model:
         )
 
     def _token_ids(self, prompt: str) -> list[np.ndarray]:
-        _requests.notice_words(self._settings, prompt)
+        _inputs.notice_words(self._settings, prompt)
         ids = []
         for name, tokenizer in self._tokenizers.items():
             found = tokenizer.encode(prompt)
             cut = sum(part.special_tokens_mask.count(0) for part in found.overflowing)
-            _requests.notice_length(name, len(found.ids) + cut, len(found.ids))
+            _inputs.notice_length(name, len(found.ids) + cut, len(found.ids))
             ids.append(np.array([found.ids]))
         return ids

@@ -13,6 +13,7 @@ def start_noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     transform to blocks of 16, of which a latent always has a whole number.
     """
     draws = np.random.RandomState(seed % 2**32).randint(0, 2**32, math.prod(shape), np.uint32)
+    # (blocks, 2 halves, 8) -> two of (blocks, 8)
     first, second = ((draws % 2**24) / 2**24).reshape(-1, 2, 8).transpose(1, 0, 2)
     radius, angle = np.sqrt(-2 * np.log1p(-first)), 2 * np.pi * second
     noise = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1)

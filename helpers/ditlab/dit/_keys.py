@@ -26,6 +26,12 @@ _INSIDE_BLOCKS = {
 }
 
 
+def unwrapped(key: str) -> str:
+    """Drop what DDP, torch.compile and activation checkpointing add to a key."""
+    wrappers = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join(part for part in key.split(".") if part not in wrappers)
+
+
 def count_blocks(weights: Weights) -> int:
     """Count the transformer blocks in either layout."""
     matches = (re.match(r"(?:transformer_)?blocks\.(\d+)\.", key) for key in weights)
@@ -42,6 +48,7 @@ def _key_pairs(depth: int) -> dict[str, tuple[str, ...]]:
         old + kind: tuple(part + kind for part in parts)
         for old, parts in prefixes.items()
         for kind in ("weight", "bias")
+        if old + kind != "y_embedder.embedding_table.bias"
     }
 
 
@@ -72,6 +79,13 @@ def embedders_are_equal(weights: Weights) -> bool:
 
 def to_official(weights: Weights) -> Weights:
     """Rename diffusers weights, into new CPU tensors. The result lacks the fixed `pos_embed`."""
+    pairs = _key_pairs(count_blocks(weights))
+    expected = to_diffusers({key: torch.empty(3) for key in pairs}).keys()
+    if odd := weights.keys() - expected or expected - weights.keys():
+        raise ValueError(
+            f"This DiT does not fit the official layout, at {min(odd)}. Merge any adapters and "
+            "remove any wrappers first, or use save_pretrained."
+        )
     if not embedders_are_equal(weights):
         raise ValueError(
             "This DiT's blocks hold different time and label embedders, as after fine-tuning with "
@@ -79,6 +93,5 @@ def to_official(weights: Weights) -> Weights:
         )
     return {
         key: torch.cat([weights[name].detach().cpu() for name in names])
-        for key, names in _key_pairs(count_blocks(weights)).items()
-        if names[0] in weights
+        for key, names in pairs.items()
     }

@@ -8,8 +8,8 @@ from typing import Any
 
 from diffusers import DiTTransformer2DModel
 
-from ditlab._checks import whole_number
-from ditlab._model import CLASS_NAMES_KEY
+from ditlab.common._checks import whole_number
+from ditlab.dit._model import CLASS_NAMES_KEY
 
 IMAGENET_CLASSES = 1000
 

@@ -1,5 +1,6 @@
-"""Load a DiT from any of the forms in which people keep one."""
+"""Load a DiT from any of the formats in which people keep one, and save one."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,23 +9,24 @@ from typing import Any
 
 import torch
 from diffusers import DiTTransformer2DModel
+from safetensors.torch import save_file
 
-from ditlab._checks import whole_number
-from ditlab._folders import CONFIG, PIPELINE_INDEX, WEIGHT_FILES, model_folder, weight_files
-from ditlab._hub import hub_model, locate
-from ditlab._layout import Weights, count_blocks, to_diffusers
-from ditlab._model import CLASS_NAMES_KEY, Sizes, empty_dit, fill
-from ditlab._paths import PathLike, data_path
-from ditlab._runtime import pick_device, pick_dtype
-from ditlab._weights import read_file, read_json
-
-_NAMED: dict[str, str | Path] = {
-    "mini": data_path("mini_dit/model.safetensors"),
-    "xl-256": "facebook/DiT-XL-2-256",
-    "xl-512": "facebook/DiT-XL-2-512",
-}
-_HEADS_BY_WIDTH = {384: 6, 768: 12, 1024: 16, 1152: 16}  # the paper's S, B, L and XL
-_WRAPPERS = ("module", "_orig_mod")  # left in keys by DistributedDataParallel and torch.compile
+from ditlab.common._checks import whole_number
+from ditlab.common._devices import pick_device, pick_dtype
+from ditlab.common._files import PathLike, atomic
+from ditlab.common._hub import hub_model, locate
+from ditlab.common._model_folder import (
+    CONFIG,
+    PIPELINE_INDEX,
+    model_folder,
+    weight_files,
+    weight_names,
+)
+from ditlab.common._weights import FORMAT_KEY, read_file, read_json
+from ditlab.dit._keys import Weights, count_blocks, to_diffusers, unwrapped
+from ditlab.dit._labels import class_names
+from ditlab.dit._model import CLASS_NAMES_KEY, empty_dit, fill, official_state_dict
+from ditlab.specs import DIT_HEADS_BY_WIDTH, SOURCES, DiTSizes
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,13 @@ def load_dit(
         dtype: by default float32, whatever the file holds.
     """
     device, dtype = pick_device(device), pick_dtype(dtype)
-    path = locate(source, _NAMED, lambda repo: hub_model(repo, "transformer"))
+    path = locate(source, SOURCES["dit"], lambda repo: hub_model(repo, "transformer"))
     if path.is_dir():
         folder = model_folder(path, "transformer")
         stored = _read_diffusers(folder, weight_files(folder))
-    elif path.name in WEIGHT_FILES and path.suffix != ".json" and path.with_name(CONFIG).is_file():
+    elif (
+        path.name in weight_names() and path.suffix != ".json" and path.with_name(CONFIG).is_file()
+    ):
         stored = _read_diffusers(path.parent, [path])
     else:
         stored = _read_checkpoint(path)
@@ -67,6 +71,19 @@ def load_dit(
     _check_fit(model, stored.weights, path)
     _use_positions(model, stored.positions, path)
     return fill(model, stored.weights, device, dtype)
+
+
+def save_dit(
+    model: DiTTransformer2DModel, path: PathLike, dtype: torch.dtype | None = None
+) -> None:
+    """Write one .safetensors file with the official keys, the head count and the class names."""
+    weights = official_state_dict(model)
+    # The position table stays exact, because the official code reads it from the file.
+    weights |= {key: value.to(dtype) for key, value in weights.items() if key != "pos_embed"}
+    heads, names = model.config.num_attention_heads, class_names(model)
+    notes = {FORMAT_KEY: 1, "num_heads": heads, "class_names": names}
+    with atomic(path) as draft:
+        save_file(weights, draft, {"format": "pt", "ditlab": json.dumps(notes)})
 
 
 def _not_a_dit(path: Path, reason: str) -> ValueError:
@@ -84,7 +101,7 @@ def _tensors(content: Any, path: Path) -> Weights:
         if isinstance(content.get(key), Mapping):
             return _tensors(content[key], path)
     return {
-        ".".join(part for part in str(key).split(".") if part not in _WRAPPERS): value
+        unwrapped(str(key)): value
         for key, value in content.items()
         if isinstance(value, torch.Tensor)
     }
@@ -133,7 +150,7 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
     )
 
 
-def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> Sizes:
+def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> DiTSizes:
     def rows(key: str) -> int:
         if key not in stored.weights or stored.weights[key].ndim < 2:
             raise _not_a_dit(path, f"it lacks the counterpart of {key}")
@@ -142,7 +159,7 @@ def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> Sizes:
     width = rows("pos_embed.proj.weight")
     patches = stored.weights["pos_embed.proj.weight"].shape
     block = "transformer_blocks.0."
-    return Sizes(
+    return DiTSizes(
         width=width,
         depth=count_blocks(stored.weights),
         mlp_width=rows(block + "ff.net.0.proj.weight"),
@@ -161,7 +178,7 @@ def _heads(width: int, asked: int | None, stated: int | None, path: Path) -> int
         asked = whole_number("num_heads", asked, 1)
         if stated not in (None, asked) and width % asked == 0:
             raise ValueError(f"{path} has {stated} heads, not {asked}. Leave num_heads out.")
-    heads = asked or stated or _HEADS_BY_WIDTH.get(width)
+    heads = asked or stated or DIT_HEADS_BY_WIDTH.get(width)
     if heads is None:
         raise ValueError(
             f"{path} does not record its head count, and its width, {width}, is not a standard "

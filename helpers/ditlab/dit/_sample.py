@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import DiTTransformer2DModel
 
-from ditlab._checks import finite_number, seed_number, whole_number
-from ditlab._labels import class_ids
-from ditlab._progress import progress_bar
-from ditlab._samplers import make_sampler, predict_clean
-from ditlab._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.common._checks import finite_number, seed_number, whole_number
+from ditlab.common._output import progress_bar
+from ditlab.dit._labels import class_ids
+from ditlab.dit._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.dit._solvers import make_sampler, predict_clean
 
 
 class Step(NamedTuple):
@@ -48,7 +48,7 @@ def sample_latents(
         batch_size: the most rows in one model call. A guided label takes two rows.
         progress: whether to show a progress bar.
     """
-    walk = sample_steps(
+    trajectory = sample_steps(
         model,
         labels,
         sampler=sampler,
@@ -60,7 +60,7 @@ def sample_latents(
         batch_size=batch_size,
         progress=progress,
     )
-    return deque(walk, maxlen=1)[0].latents
+    return deque(trajectory, maxlen=1)[0].latents
 
 
 def sample_steps(
@@ -89,7 +89,7 @@ def sample_steps(
     visited, update = make_sampler(sampler, steps, generator, learns_variance)
     signal = alpha_bars().tolist()
 
-    def walk() -> Iterator[Step]:  # nested, so that bad arguments fail at the call
+    def denoise() -> Iterator[Step]:  # nested, so that bad arguments fail at the call
         latents = torch.randn(len(wanted), channels, side, side, generator=generator)
         with progress_bar("Sampling", len(visited), progress) as bar:
             for t in visited:
@@ -110,7 +110,7 @@ def sample_steps(
                 bar.update()
                 yield Step(t, latents, clean)
 
-    return walk()
+    return denoise()
 
 
 def _interval(interval: Any) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ditlab._checks import whole_number
+from ditlab.common._checks import whole_number
 
 TRAIN_STEPS = 1000
 BETA_START, BETA_END = 1e-4, 0.02

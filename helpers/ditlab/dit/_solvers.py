@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
 
-from ditlab._schedule import BETA_END, BETA_START, TRAIN_STEPS, alpha_bars, timesteps
+from ditlab.dit._schedule import BETA_END, BETA_START, TRAIN_STEPS, alpha_bars, timesteps
 
 # (latents, timestep, the model's guided output) -> the next latents
 type Update = Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]

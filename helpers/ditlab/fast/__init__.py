@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from ditlab.common._kernels import linear_layer
 from ditlab.fast._choose import accelerate, forms
 
 RECIPE: Mapping[str, Any] = MappingProxyType(
@@ -11,4 +12,4 @@ RECIPE: Mapping[str, Any] = MappingProxyType(
 )
 """Arguments for `sample_latents` that passed the quality gate with a twentieth of the passes."""
 
-__all__ = ["RECIPE", "accelerate", "forms"]
+__all__ = ["RECIPE", "accelerate", "forms", "linear_layer"]

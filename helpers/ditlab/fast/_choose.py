@@ -1,27 +1,26 @@
-"""Pick the fastest form of a model that this machine can run."""
+"""Pick the fastest precision and kernels for a model that this machine can run."""
 
 import functools
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, DiTTransformer2DModel
 
-from ditlab._compiler import check_compiler
-from ditlab._hardware import has_bf16, has_onednn
-from ditlab._timing import measure_all
+from ditlab.common._compiler import check_compiler, miscompiles
+from ditlab.common._kernels import has_bf16, has_onednn
+from ditlab.common._timing import measure_all
 from ditlab.fast import _decoder
 from ditlab.fast._dit import Block, FastDiT
 
 # Those that passed benchmarks/fast_quality.py, the most exact first.
 DIT_FORMS = ("fp32", "fp32-packed", "fp16", "bf16", "bf16-packed", "int8")
 VAE_FORMS = ("fp32", "fp32-winograd", "bf16")
-_WORTH_IT = 0.9  # a less exact form must take at most this share of the time
+_WORTH_IT = 0.9  # a lower precision must take at most this share of the time
 
 
 def forms(model: Any) -> list[str]:
-    """Return the forms among which `accelerate` chooses for this DiT or VAE, on its device."""
+    """Return the precisions and kernels among which `accelerate` chooses for this DiT or VAE."""
     known, device = _known_forms(model), model.device
     on_x86 = device.type == "cpu" and has_onednn()
     native = {
@@ -47,7 +46,7 @@ def accelerate(
         form: one of `forms(model)`. By default a short timing probe picks the fastest. "bf16" and
             "fp16" can also be asked for where the hardware lacks them, and are slow there.
         compile: whether a DiT runs through `torch.compile`, which makes its first calls take up to
-            a minute. By default it does, on a CPU or a CUDA GPU that has a compiler.
+            a minute. By default it does, on a CPU or a CUDA GPU where a trial compile works.
         verbose: whether to print the choice.
     """
     choices, is_dit = forms(model), isinstance(model, DiTTransformer2DModel)
@@ -68,7 +67,9 @@ def accelerate(
         fast = FastDiT(model, form)
         if compiles:
             (fast._compile_whole if model.device.type == "cuda" else fast._compile_block)()
-        what = f"DiT in {form}, {'compiled' if compiles else 'not compiled'}{why_not},"
+        lacking = " for lack of a compiler" if why_not and not miscompiles(model.device) else ""
+        what = f"DiT in {form}, {'compiled' if compiles else 'not compiled'}{lacking},"
+        reason += why_not
     else:
         fast, what = _decoder.convert(model, form), f"VAE in {form}"
     if verbose:
@@ -109,21 +110,21 @@ def _checked(form: Any, model: Any, choices: list[str]) -> str:
 
 
 def _compiles(device: torch.device, wanted: bool | None) -> tuple[bool, str]:
-    """Return whether to compile, and if that was left to us and cannot be done, the reason."""
+    """Return whether to compile, and the reason if that is wanted and cannot be done."""
     if wanted not in (None, True, False):
         raise ValueError(f"compile must be True, False or None, not {wanted!r}.")
-    if not (device.type in ("cpu", "cuda") if wanted is None else wanted):
+    if wanted is False:
+        return False, ""
+    if reason := miscompiles(device):
+        return False, f" Not compiled: {reason}"
+    if not wanted and device.type not in ("cpu", "cuda"):
         return False, ""
     try:
-        check_compiler()
-        if device.type == "cuda" and not (
-            find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7
-        ):
-            raise OSError("torch.compile needs Triton, and a V100 or newer. Pass compile=False.")
-    except OSError:
+        check_compiler(device)
+    except OSError as error:
         if wanted:
             raise
-        return False, " for lack of a compiler"
+        return False, f" Not compiled: {error}"
     return True, ""
 
 
@@ -136,7 +137,7 @@ def _block_probe(model: Any, form: str, compiles: bool) -> Callable[[], Any]:
     x, hidden = (_ramp(model.device, count, tokens, one) for one in (width, wide))
     if not compiles:
         return functools.partial(block, x, _ramp(model.device, count, 6 * width))
-    # Compiling every form would take minutes. Once compiled, little but the products is left.
+    # Compiling every form would take minutes. Once compiled, little but the matmuls is left.
     x, hidden = x.to(block.up.dtype), hidden.to(block.up.dtype)
     work = (block.qkv, x), (block.out, x), (block.up, x), (block.down, hidden)
     return lambda: [layer.kernel(one) for layer, one in work]
@@ -144,7 +145,7 @@ def _block_probe(model: Any, form: str, compiles: bool) -> Callable[[], Any]:
 
 def _conv_probe(vae: Any, form: str) -> Callable[[], Any]:
     layer = _decoder.convert(vae.decoder.up_blocks[-1].resnets[0].conv1, form)
-    x = _ramp(vae.device, 1, 64, 64, layer.in_channels).permute(0, 3, 1, 2)
+    x = _ramp(vae.device, 1, 64, 64, layer.in_channels).movedim(-1, 1)  # channels last
     return functools.partial(layer, x.to(layer.weight.dtype))
 
 

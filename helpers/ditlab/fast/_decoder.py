@@ -43,6 +43,7 @@ class Winograd(torch.nn.Conv2d):
     @functools.cached_property
     def _matrices(self) -> tuple[torch.Tensor, ...]:
         before, kernel, after = map(_in_two_dimensions, (_FOR_INPUT, _FOR_KERNEL, _FOR_OUTPUT))
+        # (out, in, 3, 3) -> (9, in * out), and then 36 matrices of (in, out)
         weights = kernel @ self.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
         return before, weights.view(36, self.in_channels, -1), after
 
@@ -53,18 +54,19 @@ class Winograd(torch.nn.Conv2d):
         count, _, height, width = input.shape
         rows, columns = -(-height // 4), -(-width // 4)
         margins = 0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height
-        padded = torch.nn.functional.pad(input.permute(0, 2, 3, 1), margins)
+        padded = torch.nn.functional.pad(input.movedim(1, -1), margins)  # (n, h, w, channels)
+        # Overlapping 6x6 tiles: (y, x, n, rows, columns, channels)
         tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
         output = input.new_empty(count, rows, 4, columns, 4, self.out_channels)
-        targets = output.permute(2, 4, 0, 1, 3, 5)  # as tiles: y, x, picture, row, column, channel
+        targets = output.permute(2, 4, 0, 1, 3, 5)  # the same axes, in 4x4 tiles
         some_rows = max(1, _TILES_AT_ONCE // (count * columns))
         for part, target in zip(
             tiles.split(some_rows, 3), targets.split(some_rows, 3), strict=True
         ):
-            products = (before @ part.reshape(36, -1)).view(36, -1, self.in_channels) @ weights
-            torch.add((after @ products.flatten(1)).view(target.shape), self.bias, out=target)
+            mixed = (before @ part.reshape(36, -1)).view(36, -1, self.in_channels) @ weights
+            torch.add((after @ mixed.flatten(1)).view(target.shape), self.bias, out=target)
         output = output.view(count, 4 * rows, 4 * columns, -1)
-        return output[:, :height, :width].permute(0, 3, 1, 2)
+        return output[:, :height, :width].movedim(-1, 1)
 
 
 def suits_winograd(layer: torch.nn.Module) -> bool:

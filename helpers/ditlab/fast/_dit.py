@@ -1,7 +1,6 @@
 """A DiT rebuilt for inference."""
 
 import copy
-import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,17 +9,16 @@ from diffusers import DiTTransformer2DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
 
-from ditlab._compiler import cpu_options
-from ditlab._hardware import has_bf16
-from ditlab._layout import embedders_are_equal
-from ditlab.fast import _products
+from ditlab.common._compiler import compile_function, compile_options
+from ditlab.common._kernels import has_bf16, linear_layer, mark_dynamic
+from ditlab.dit._keys import embedders_are_equal
 
 _GELU_FLOOR = -0.171
 _FEW_TOKENS = 256  # all their attention scores still fit in the CPU's cache
 
 
 class Block(torch.nn.Module):
-    """One transformer block. Products are in `form`; norms and the residual stay in float32."""
+    """One transformer block. Matmuls are in `form`; norms and the residual stay in float32."""
 
     def __init__(self, source: Any, form: str) -> None:
         super().__init__()
@@ -28,7 +26,7 @@ class Block(torch.nn.Module):
         def joined(*layers: Any) -> Any:
             biases = [one.weight[:, 0] * 0 if one.bias is None else one.bias for one in layers]
             weight = torch.cat([one.weight for one in layers])
-            return _products.make(form, weight.detach(), torch.cat(biases).detach())
+            return linear_layer(form, weight.detach(), torch.cat(biases).detach())
 
         attention = source.attn1
         self.heads, self.eps = attention.heads, (source.norm1.norm.eps, source.norm3.eps)
@@ -41,6 +39,7 @@ class Block(torch.nn.Module):
     def forward(self, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
         shift, scale, gate, shift2, scale2, gate2 = modulation[:, None].chunk(6, -1)
         qkv = self.qkv(layer_norm(x, x.shape[-1:], eps=self.eps[0]) * (1 + scale) + shift)
+        # (n, tokens, 3 * width) -> three of (n, heads, tokens, head size)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         is_plain = self.attends_in_bf16 and x.shape[1] <= _FEW_TOKENS
         x = x + gate * self.out((_attend_in_bf16 if is_plain else _attend)(q, k, v))
@@ -56,11 +55,12 @@ def _gelu_range(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """Three of (n, heads, tokens, head size) -> (n, tokens, width)."""
     return scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 def _attend_in_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """On a CPU, two plain products beat the fused kernel, which gains nothing from bfloat16."""
+    """On a CPU, two plain matmuls beat the fused kernel, which gains nothing from bfloat16."""
     scores = ((q * q.shape[-1] ** -0.5).bfloat16() @ k.bfloat16().mT).float()
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
     heads = (weights.bfloat16() @ v.bfloat16()) / weights.sum(-1, keepdim=True)
@@ -70,7 +70,7 @@ def _attend_in_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.
 class FastDiT(torch.nn.Module):
     """What `accelerate` makes of a DiT. It is called like one, for inference only.
 
-    `form` names its number format, and `compiled` says whether it runs through `torch.compile`.
+    `form` names its precision, and `compiled` says whether it runs through `torch.compile`.
     """
 
     dtype = torch.float32  # of its input and output
@@ -89,7 +89,7 @@ class FastDiT(torch.nn.Module):
         floats = "bf16-packed" if has_bf16(model.device) else "fp32-packed"
         exact = floats if form == "int8" else form
         self.modulations = torch.nn.ModuleList(
-            _products.make(exact, layer.weight.detach(), layer.bias.detach())
+            linear_layer(exact, layer.weight.detach(), layer.bias.detach())
             for layer in (block.norm1.linear for block in blocks)
         )
         self._run_block: Callable[..., torch.Tensor] = Block.forward
@@ -125,38 +125,33 @@ class FastDiT(torch.nn.Module):
         shift, scale = last_modulation(conditions[0])[:, None].chunk(2, -1)
         x = to_patches(layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift)
         (count, _, height, width), patch = latents.shape, self.config.patch_size
+        # (n, tokens, patch * patch * channels) -> (n, rows, columns, y, x, channels)
         x = x.view(count, height // patch, width // patch, patch, patch, -1)
-        return x.permute(0, 5, 1, 3, 2, 4).reshape(count, -1, height, width)
+        return torch.einsum("nrcyxk->nkrycx", x).reshape(count, -1, height, width)
 
     def _compile_block(self, **options: Any) -> None:
         """Compile one block for all: the weights are inputs of its graph."""
-        compiled = _compile(Block.forward, **options or {"options": cpu_options()})
+        compiled = compile_function(Block.forward, **options or compile_options(self.device))
 
         def run(block: Block, x: torch.Tensor, modulation: torch.Tensor) -> torch.Tensor:
             for tensor in (x, modulation):  # one graph for a batch of 1, and one for all others
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                mark_dynamic(tensor, 0)
             return compiled(block, x, modulation)
 
         self._run_block, self.compiled = run, True
 
     def _compile_whole(self, **options: Any) -> None:
         """Compile the whole pass, so that a GPU replays it as one CUDA graph."""
-        options = options or {"mode": "reduce-overhead"}
-        self._run_all, self.compiled = _compile(FastDiT._predict, **options), True
+        options = options or compile_options(self.device)
+        self._run_all, self.compiled = compile_function(FastDiT._predict, **options), True
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
-            "An accelerated DiT is tied to its device and number format, and cannot be moved, "
+            "An accelerated DiT is tied to its device and precision, and cannot be moved, "
             "copied or saved. Do that with the original, and call accelerate again."
         )
 
     to = cpu = cuda = half = bfloat16 = state_dict = save_pretrained = __reduce_ex__ = _refuse
-
-
-def _compile(function: Any, **options: Any) -> Callable[..., torch.Tensor]:
-    # Dynamo allows eight graphs for each code object, so every model gets a copy of its own.
-    own = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(own, fullgraph=True, **options)
 
 
 def _float_copy(modules: list[Any]) -> torch.nn.ModuleList:

@@ -1,14 +1,17 @@
 """Compile a Flux transformer once, for a whole range of picture sizes."""
 
 import copy
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import diffusers
 import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
-from ditlab._checks import whole_number
-from ditlab._compiler import check_compiler, cpu_options
-from ditlab.flux._onednn import with_onednn
+from ditlab.common._checks import whole_number
+from ditlab.common._compiler import compile_function, compile_options, may_compile
+from ditlab.common._kernels import mark_dynamic, use_onednn
 from ditlab.flux._pipeline import FluxPipeline, check_pipeline, tidy_progress
 
 
@@ -17,11 +20,12 @@ def compile_for_sizes(
 ) -> FluxPipeline:
     """Return a pipeline whose transformer compiles on its first call, and then for no other size.
 
-    It shares its weights with `pipe`, which stays as it is. Another batch size compiles again.
+    It shares its weights with `pipe`, which stays as it is: each loads, weights and removes LoRAs
+    on its own. Another batch size compiles again, and so does a change of LoRAs.
 
     Args:
         tokens: the fewest and the most image tokens; a picture has height * width / 256.
-        tune: on an x86 CPU in float32, multiply through oneDNN; on any, use a faster tanh.
+        tune: on an x86 CPU in float32, run matmuls through oneDNN; on any, use a faster tanh.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
     """
     check_pipeline(pipe)
@@ -34,37 +38,50 @@ def compile_for_sizes(
             "This pipeline is offloaded to RAM, so its transformer cannot be compiled whole. "
             "Use a GPU that holds it (40 GB for FLUX.1), or the mini."
         )
-    if options.get("backend", "inductor") == "inductor":
-        check_compiler()
-        if pipe.transformer.device.type == "cuda" and "options" not in options:
-            options.setdefault("mode", "reduce-overhead")
-        elif tune and "mode" not in options:
-            options.setdefault("options", cpu_options())
-    model = with_onednn(pipe.transformer) if tune else pipe.transformer
-    compiled = torch.compile(model, **{"fullgraph": True, **options})
+    device, uses_inductor = (
+        pipe.transformer.device,
+        options.get("backend", "inductor") == "inductor",
+    )
+    options["disable"] = options.get("disable") or (uses_inductor and not may_compile(device))
+    if uses_inductor and not {"mode", "options"} & {*options} and (tune or device.type == "cuda"):
+        options |= compile_options(device)
 
-    def forward(hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any) -> Any:
-        torch._dynamo.mark_dynamic(hidden_states, 1, min=low, max=high)
-        torch._dynamo.mark_dynamic(img_ids, 0, min=low, max=high)
+    # LoRAs go into these two.
+    transformer, clip = _sharing_weights(pipe.transformer), _sharing_weights(pipe.text_encoder)
+    if tune:
+        use_onednn(transformer)
+    transformer._eager_forward = getattr(transformer, "_eager_forward", transformer.forward)
+    compiled = compile_function(lambda model, **inputs: model._eager_forward(**inputs), **options)
+    transformer.forward = MethodType(_marked(compiled, (low, high)), transformer)
+    fresh = {"transformer": transformer, "text_encoder": clip}
+    fast = FluxPipeline(**pipe.components | fresh | {"scheduler": copy.deepcopy(pipe.scheduler)})
+    fast.token_range = low, high
+    return tidy_progress(fast)
+
+
+def _sharing_weights(model: Any) -> Any:
+    """Return a copy with modules of its own, and with the same matrices, LoRAs' apart."""
+    named = model.named_parameters() if model is not None else ()
+    shared = [weight for name, weight in named if weight.ndim > 1 and "lora_" not in name]
+    return copy.deepcopy(model, {id(weight): weight for weight in shared})
+
+
+def _marked(compiled: Callable[..., Any], bounds: tuple[int, int]) -> Callable[..., Any]:
+    def forward(
+        model: Any, hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any
+    ) -> Any:
+        mark_dynamic(hidden_states, 1, bounds)
+        mark_dynamic(img_ids, 0, bounds)
         wants_dict = inputs.pop("return_dict", True)
         inputs = {name: value for name, value in inputs.items() if not _is_unset(value)}
         torch.compiler.cudagraph_mark_step_begin()
         (output,) = compiled(
-            hidden_states=hidden_states, img_ids=img_ids, **inputs, return_dict=False
+            model, hidden_states=hidden_states, img_ids=img_ids, **inputs, return_dict=False
         )
         output = output.clone()  # a CUDA graph writes its next result over this one
-        return (
-            diffusers.models.modeling_outputs.Transformer2DModelOutput(output)
-            if wants_dict
-            else (output,)
-        )
+        return Transformer2DModelOutput(output) if wants_dict else (output,)
 
-    transformer = copy.copy(pipe.transformer)
-    transformer.forward = forward
-    fresh = {"transformer": transformer, "scheduler": copy.deepcopy(pipe.scheduler)}
-    fast = FluxPipeline(**pipe.components | fresh)
-    fast.token_range = low, high
-    return tidy_progress(fast)
+    return forward
 
 
 def _is_unset(value: Any) -> bool:

@@ -9,9 +9,10 @@ from accelerate import init_empty_weights
 from diffusers import AutoencoderKL, FluxTransformer2DModel
 from transformers import AutoConfig, CLIPTextModel, T5EncoderModel
 
-from ditlab._folders import CONFIG, PIPELINE_INDEX, shard_names
-from ditlab._hub import explained, model_files
-from ditlab._weights import read_json
+from ditlab.common import _model_folder
+from ditlab.common._hub import explained, model_files
+from ditlab.common._model_folder import CONFIG, PIPELINE_INDEX
+from ditlab.common._weights import read_json
 
 MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
@@ -33,17 +34,7 @@ def check_index(root: Path) -> None:
 
 def weight_files(root: Path) -> list[Path]:
     """Return all weight files, or raise FileNotFoundError for the first that is missing."""
-    found = []
-    for folder in (root / name for name in MODELS):
-        files = [
-            folder / name for index in folder.glob("*.index.json") for name in shard_names(index)
-        ]
-        files = files or [file for file in folder.glob("*") if file.suffix in _WEIGHTS]
-        for file in files or [folder / "*.safetensors"]:
-            if not file.is_file():
-                raise FileNotFoundError(f"{file} is missing. {_AGAIN}")
-        found += files
-    return found
+    return [file for name in MODELS for file in _model_folder.weight_files(root / name)]
 
 
 def count_parameters(root: Path) -> list[int]:

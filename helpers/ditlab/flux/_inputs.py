@@ -2,37 +2,37 @@
 
 import re
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from ditlab._checks import whole_number
+from ditlab.common._checks import finite_number, whole_number
+from ditlab.specs import Settings
 
 STEP = 16  # pixels a token: the VAE's 8, times a patch of 2
 
 
-@dataclass(frozen=True)
-class Settings:
-    """A Flux model's defaults, and what it was trained on where that is known.
-
-    Attributes:
-        side: the default height and width in pixels.
-        text_tokens: T5's sequence length.
-        words: every word of the training prompts.
-        sides: the shortest and the longest side in training.
-        most_tokens: the image tokens of the largest training picture.
-    """
-
-    side: int
+class Call(NamedTuple):
+    height: int
+    width: int
     steps: int
     guidance: float
     text_tokens: int
-    words: Sequence[str] | None = None
-    sides: Sequence[int] | None = None
-    most_tokens: int | None = None
+
+
+def resolve(settings: Settings, tokens: tuple[int, int] | None = None, **given: Any) -> Call:
+    """Check the given fields of a `Call`, and take those that are None from the defaults."""
+    defaults = vars(settings) | {"height": settings.side, "width": settings.side}
+    chosen = defaults | {name: value for name, value in given.items() if value is not None}
+    call = Call(
+        *check_size(chosen["height"], chosen["width"], tokens),
+        steps=whole_number("steps", chosen["steps"], 1),
+        guidance=finite_number("guidance_scale", chosen["guidance"]),
+        text_tokens=whole_number("max_sequence_length", chosen["text_tokens"], 1),
+    )
+    notice_size(settings, call.height, call.width)
+    return call
 
 
 def prompt_list(prompt: Any) -> list[str]:
@@ -102,11 +102,19 @@ def pack(latents: np.ndarray) -> np.ndarray:
     """(n, channels, 2 * rows, 2 * columns) -> (n, rows, columns, 4 * channels)."""
     count, channels, height, width = latents.shape
     patches = latents.reshape(count, channels, height // 2, 2, width // 2, 2)
+    # (n, channels, rows, y, columns, x) -> (n, rows, columns, channels, y, x)
     return patches.transpose(0, 2, 4, 1, 3, 5).reshape(count, height // 2, width // 2, -1)
+
+
+def check_finite(is_finite: Any) -> None:
+    if not is_finite:
+        raise ValueError(
+            "The picture turned to NaN or infinity. Lower the guidance, or load the model with "
+            "dtype=torch.bfloat16 or torch.float32."
+        )
 
 
 def to_pictures(pixels: np.ndarray) -> list[Image.Image]:
     """Return the pictures of pixels (n, height, width, 3) from 0 to 1."""
-    if not np.isfinite(pixels).all():
-        raise ValueError("The picture turned to NaN. Lower the guidance, or use float32 weights.")
+    check_finite(np.isfinite(pixels).all())
     return [Image.fromarray(one) for one in (pixels * 255).round().astype(np.uint8)]

@@ -9,21 +9,15 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderModel
 
-from ditlab._hub import fetch, locate
-from ditlab._paths import PathLike, data_path
-from ditlab._runtime import pick_device, pick_dtype
-from ditlab._vae import load_vae
-from ditlab._weights import read_file
+from ditlab.common._devices import pick_device, pick_dtype
+from ditlab.common._files import PathLike, data_path
+from ditlab.common._hub import fetch, locate
+from ditlab.common._weights import read_file
 from ditlab.flux import _files
 from ditlab.flux._memory import plan
 from ditlab.flux._pipeline import FluxPipeline, tidy_progress
-
-MINI_T5 = "google-t5/t5-small"
-_NAMED: dict[str, str | Path] = {
-    "mini": data_path("mini_flux"),
-    "dev": "black-forest-labs/FLUX.1-dev",
-    "schnell": "black-forest-labs/FLUX.1-schnell",
-}
+from ditlab.specs import MINI_FLUX_T5, SOURCES
+from ditlab.vae import load_vae
 
 
 def load_flux(
@@ -46,7 +40,7 @@ def load_flux(
     def check_room(configs: Path) -> None:
         plan(_files.count_parameters(configs), where, asked)
 
-    root = locate(source, _NAMED, lambda repo: _files.from_hub(repo, check_room))
+    root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, check_room))
     with _no_side_effects():
         if root.resolve() == data_path("mini_flux"):
             return tidy_progress(_load_mini(root, asked or torch.float32).to(where))
@@ -84,7 +78,8 @@ def _no_side_effects() -> Iterator[None]:
 
 def _load_mini(root: Path, dtype: torch.dtype) -> FluxPipeline:
     t5 = fetch(
-        MINI_T5, ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+        MINI_FLUX_T5,
+        ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"],
     )
     vae = load_vae("ema", device="cpu", dtype=dtype)
     vae.register_to_config(shift_factor=0.0)  # FluxPipeline adds it, and this VAE has None

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import psutil
 import torch
 
-from ditlab._hardware import has_bf16
+from ditlab.common._kernels import has_bf16
 
 _GB = 1e9
 _HEADROOM = 4 * _GB  # on the GPU, for the activations of a 1024 px picture

@@ -1,27 +1,23 @@
 """diffusers' FluxPipeline, with each model's own defaults and with checks on what it is asked."""
 
 import inspect
-import logging
 import warnings
+from dataclasses import asdict
 from typing import Any
 
 import diffusers
+import torch
+from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
 
-from ditlab._checks import finite_number, whole_number
-from ditlab._progress import wants_progress
-from ditlab._requests import (
-    Settings,
-    check_size,
-    notice_length,
-    notice_size,
-    notice_words,
-    prompt_list,
-)
+from ditlab.common._output import muted, wants_progress
+from ditlab.flux._inputs import check_finite, notice_length, notice_words, prompt_list, resolve
+from ditlab.specs import FLUX_DEV, FLUX_SCHNELL, Settings
 
 # In the transformer's config, where diffusers saves and loads it without a warning.
 SETTINGS_KEY = "_ditlab_settings"
-_DEV = Settings(side=1024, steps=28, guidance=3.5, text_tokens=512)
-_SCHNELL = Settings(side=1024, steps=4, guidance=0.0, text_tokens=256)
+# Our name: diffusers' name.
+_ARGUMENTS = {"height": "height", "width": "width", "steps": "num_inference_steps"}
+_ARGUMENTS |= {"guidance": "guidance_scale", "text_tokens": "max_sequence_length"}
 
 
 def check_pipeline(pipe: Any) -> None:
@@ -35,16 +31,17 @@ def settings_of(pipe: diffusers.FluxPipeline) -> Settings:
     config = pipe.transformer.config
     if SETTINGS_KEY in config:
         return Settings(**config[SETTINGS_KEY])
-    return _DEV if config.guidance_embeds else _SCHNELL
+    return FLUX_DEV if config.guidance_embeds else FLUX_SCHNELL
+
+
+def set_settings(transformer: diffusers.FluxTransformer2DModel, settings: Settings) -> None:
+    """Give a transformer its own defaults, which `save_pretrained` keeps."""
+    transformer.register_to_config(**{SETTINGS_KEY: asdict(settings)})
 
 
 def _given(method: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     bound = inspect.signature(method).bind(*args, **kwargs).arguments
     return {name: value for name, value in bound.items() if value is not None}
-
-
-def _is_not_about_truncation(record: logging.LogRecord) -> bool:
-    return "was truncated" not in record.getMessage()
 
 
 # It keeps its parent's name, which save_pretrained writes down, so plain diffusers can load it.
@@ -53,30 +50,34 @@ class FluxPipeline(diffusers.FluxPipeline):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Take the arguments of diffusers' FluxPipeline. Those left out suit the loaded model."""
-        settings = settings_of(self)
-        call: dict[str, Any] = {
-            "height": settings.side,
-            "width": settings.side,
-            "num_inference_steps": settings.steps,
-            "guidance_scale": settings.guidance,
-            "max_sequence_length": settings.text_tokens,
-        } | _given(super().__call__, args, kwargs)
-        call["height"], call["width"] = check_size(call["height"], call["width"], self.token_range)
-        call["num_inference_steps"] = whole_number("steps", call["num_inference_steps"], 1)
-        call["guidance_scale"] = finite_number("guidance_scale", call["guidance_scale"])
-        if "prompt" in call:
-            call["prompt"] = prompt_list(call["prompt"])
-        notice_size(settings, call["height"], call["width"])
-        with warnings.catch_warnings():
-            # This is how NumPy reports NaN pixels, which would become a black picture.
-            warnings.filterwarnings("error", "invalid value encountered in cast", RuntimeWarning)
-            try:
-                return super().__call__(**call)
-            except RuntimeWarning as error:
-                raise ValueError(
-                    f"The picture turned to NaN in {self.transformer.dtype}. Load the pipeline "
-                    "with dtype=torch.bfloat16 or torch.float32, or lower guidance_scale."
-                ) from error
+        given = _given(super().__call__, args, kwargs)
+        asked = {ours: given.get(theirs) for ours, theirs in _ARGUMENTS.items()}
+        call = resolve(settings_of(self), self.token_range, **asked)
+        given |= {theirs: getattr(call, ours) for ours, theirs in _ARGUMENTS.items()}
+        if "prompt" in given:
+            given["prompt"] = prompt_list(given["prompt"])
+        # As arrays at first, since NaN pixels would pass for a black picture once they are PIL's.
+        wants_pil = given.get("output_type", "pil") == "pil"
+        output = super().__call__(**given | ({"output_type": "np"} if wants_pil else {}))
+        images = output[0]
+        check_finite(bool(torch.as_tensor(images).isfinite().all()))
+        images = self.image_processor.numpy_to_pil(images) if wants_pil else images
+        return FluxPipelineOutput(images) if given.get("return_dict", True) else (images,)
+
+    def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
+        self._unshare_adapted_weights()
+        super().fuse_lora(*args, **kwargs)
+
+    def unfuse_lora(self, *args: Any, **kwargs: Any) -> None:
+        self._unshare_adapted_weights()
+        super().unfuse_lora(*args, **kwargs)
+
+    def _unshare_adapted_weights(self) -> None:
+        """peft fuses in place, and `compile_for_sizes` may have given them to another pipeline."""
+        for model in filter(None, (self.transformer, self.text_encoder)):
+            for base in (one.base_layer for one in model.modules() if hasattr(one, "base_layer")):
+                if type(weight := base.weight) is torch.nn.Parameter:
+                    base.weight = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
 
     def encode_prompt(self, *args: Any, **kwargs: Any) -> Any:
         """Return T5's states, CLIP's pooled vector and the text ids, as diffusers' does."""
@@ -87,12 +88,8 @@ class FluxPipeline(diffusers.FluxPipeline):
             prompts, length = (call["prompt"], call.get("prompt_2")), call["max_sequence_length"]
             notice_prompts(settings, (self.tokenizer, self.tokenizer_2), *prompts, length)
         # diffusers 0.43's own notice quotes the wrong part of the prompt.
-        logger = logging.getLogger(diffusers.FluxPipeline.__module__)
-        logger.addFilter(_is_not_about_truncation)
-        try:
+        with muted(diffusers.FluxPipeline.__module__):
             return super().encode_prompt(**call)
-        finally:
-            logger.removeFilter(_is_not_about_truncation)
 
 
 def notice_prompts(

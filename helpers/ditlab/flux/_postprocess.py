@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ditlab._checks import finite_number, whole_number
-from ditlab._hub import explained
-from ditlab._paths import PathLike
+from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._files import PathLike
+from ditlab.common._hub import explained
 
 _MIN_PIXELS = 256 * 256
 _MAX_BYTES = 16

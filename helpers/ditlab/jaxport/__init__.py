@@ -12,9 +12,9 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 from ditlab.jaxport._abstract import compile_abstractly
+from ditlab.jaxport._bridge import as_function
 from ditlab.jaxport._export import export
-from ditlab.jaxport._functions import as_function
-from ditlab.jaxport._pipeline import JaxFlux, to_jax
+from ditlab.jaxport._flux import JaxFlux, to_jax
 from ditlab.jaxport._sharding import partition_spec
 
 __all__ = ["JaxFlux", "as_function", "compile_abstractly", "export", "partition_spec", "to_jax"]

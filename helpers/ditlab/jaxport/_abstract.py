@@ -9,7 +9,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ditlab._full_size import on_meta
-from ditlab.jaxport._functions import abstract, as_function
+from ditlab.jaxport._bridge import abstract, as_function
 from ditlab.jaxport._sharding import checked_mesh, partition_spec
 
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute")

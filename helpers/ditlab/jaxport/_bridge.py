@@ -55,7 +55,7 @@ def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
 
 
 def precision_of(weights: Arrays) -> Any:
-    """Return a context in which float32 stays float32. TPUs and GPUs would round its products."""
+    """Return a context in which float32 stays float32. TPUs and GPUs would round its matmuls."""
     is_exact = any(weight.dtype == jnp.float32 for weight in weights.values())
     return jax.default_matmul_precision("highest" if is_exact else "default")
 

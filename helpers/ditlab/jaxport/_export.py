@@ -15,10 +15,10 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
-from ditlab import _bundle
-from ditlab._paths import PathLike
-from ditlab._requests import STEP, check_size, notice_size
-from ditlab.jaxport._stages import Stages
+from ditlab.common._files import PathLike
+from ditlab.deploy import _bundle
+from ditlab.flux._inputs import STEP, check_size, notice_size
+from ditlab.jaxport._flux_stages import Stages
 
 _SCHEDULE = (
     *("shift", "use_dynamic_shifting", "base_shift", "max_shift"),

@@ -12,12 +12,12 @@ from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ditlab._checks import finite_number, whole_number
-from ditlab._requests import STEP, check_size, notice_size, pack, prompt_list, to_pictures
+from ditlab.common._checks import whole_number
+from ditlab.flux._inputs import STEP, check_finite, pack, prompt_list, resolve, to_pictures
 from ditlab.flux._pipeline import notice_prompts
-from ditlab.jaxport._functions import Arrays, to_numpy, to_torch
+from ditlab.jaxport._bridge import Arrays, to_numpy, to_torch
+from ditlab.jaxport._flux_stages import Stages
 from ditlab.jaxport._sharding import checked_mesh, partition_spec, place
-from ditlab.jaxport._stages import Stages
 
 _MOST_STEPS = 1000
 _OUTPUT_TYPES = ("pil", "np", "pt", "latent")
@@ -97,15 +97,15 @@ class JaxFlux:
             )
         if output_type not in _OUTPUT_TYPES:
             raise ValueError(f"output_type must be one of {_OUTPUT_TYPES}, not {output_type!r}.")
-        settings = self._stages.settings
-        height, width = check_size(*(_or(side, settings.side) for side in (height, width)))
-        notice_size(settings, height, width)
-        guidance = finite_number("guidance_scale", _or(guidance_scale, settings.guidance))
-        steps = _or(num_inference_steps, settings.steps) if sigmas is None else len(sigmas)
-        steps = whole_number("steps", steps, 1, _MOST_STEPS)
-        length = whole_number(
-            "max_sequence_length", _or(max_sequence_length, settings.text_tokens), 1
+        height, width, steps, guidance, length = resolve(
+            self._stages.settings,
+            height=height,
+            width=width,
+            steps=num_inference_steps if sigmas is None else len(sigmas),
+            guidance=guidance_scale,
+            text_tokens=max_sequence_length,
         )
+        whole_number("steps", steps, 1, _MOST_STEPS)
         copies = whole_number("num_images_per_prompt", num_images_per_prompt, 1)
         ids = [one.repeat(copies, axis=0) for one in self._token_ids(prompt, prompt_2, length)]
         start = self._start(latents, generator, len(ids[0]), height // STEP, width // STEP)
@@ -116,13 +116,14 @@ class JaxFlux:
             self._denoise(self.weights, self._batch(start), text, levels, steps, guidance)
         )
         images: Any = to_torch(packed).flatten(1, 2)
+        check_finite(images.isfinite().all())
         if output_type != "latent":
             # One picture on each data shard at a time, so that memory does not grow with the batch.
             ways = self._mesh.shape["data"] if len(packed) % self._mesh.shape["data"] == 0 else 1
             parts = map(self._batch, np.split(packed, len(packed) // ways))
             pixels = np.concatenate([self._decode(self.weights, part) for part in parts])
-            forms = {"pil": to_pictures(pixels), "np": pixels}
-            images = forms.get(output_type, torch.from_numpy(pixels).permute(0, 3, 1, 2))
+            outputs = {"pil": to_pictures(pixels), "np": pixels}
+            images = outputs.get(output_type, torch.from_numpy(pixels).movedim(-1, 1))
         return FluxPipelineOutput(images=images) if return_dict else (images,)
 
     def _batch(self, array: Any) -> jax.Array:
@@ -160,9 +161,6 @@ class JaxFlux:
         mu = calculate_shift(
             tokens, c.base_image_seq_len, c.max_image_seq_len, c.base_shift, c.max_shift
         )
-        scheduler.set_timesteps(sigmas=_or(sigmas, np.linspace(1, 1 / steps, steps)), mu=mu)
+        sigmas = np.linspace(1, 1 / steps, steps) if sigmas is None else sigmas
+        scheduler.set_timesteps(sigmas=sigmas, mu=mu)
         return np.pad(scheduler.sigmas.numpy(), (0, _MOST_STEPS - steps))
-
-
-def _or(value: Any, default: Any) -> Any:
-    return default if value is None else value

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ditlab._requests import STEP
+from ditlab.flux._inputs import STEP
 from ditlab.flux._pipeline import settings_of
-from ditlab.jaxport import _decoder
-from ditlab.jaxport._functions import Arrays, as_function, precision_of
+from ditlab.jaxport import _vae
+from ditlab.jaxport._bridge import Arrays, as_function, precision_of
 
 
 class Stages:
@@ -71,13 +71,14 @@ class Stages:
     def decode(self, weights: Arrays, latents: jax.Array) -> jax.Array:
         """Packed latents -> float32 pixels (n, height, width, 3) from 0 to 1."""
         count, rows, columns, _ = latents.shape
-        grid = latents.reshape(count, rows, columns, -1, 2, 2).transpose(0, 1, 4, 2, 5, 3)
+        # (n, rows, columns, channels, y, x) -> (n, rows, y, columns, x, channels)
+        grid = jnp.einsum("nrckyx->nrycxk", latents.reshape(count, rows, columns, -1, 2, 2))
         grid = grid.reshape(count, 2 * rows, 2 * columns, -1)
         grid = grid / self._vae.scaling_factor + (self._vae.shift_factor or 0)
         grid = grid.astype(weights["vae"]["decoder.conv_in.weight"].dtype)
-        if _decoder.is_plain(self._vae):
+        if _vae.is_plain(self._vae):
             with precision_of(weights["vae"]):
-                pixels = _decoder.decode(weights["vae"], grid, self._vae)
+                pixels = _vae.decode(weights["vae"], grid, self._vae)
         else:
             pixels = self._apply["vae"](weights["vae"], jnp.moveaxis(grid, 3, 1))
             pixels = jnp.moveaxis(pixels, 1, 3)

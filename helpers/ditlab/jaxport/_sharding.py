@@ -1,21 +1,36 @@
 """How Flux's weights are split over the "model" axis of a mesh. Notebook 09 gives the reasons."""
 
-import re
 from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-# A torch matrix is (outputs, inputs). The last names in each are T5's.
-_BY_OUTPUT = r"(to_[qkv]|add_[qkv]_proj|net\.0\.proj|proj_mlp|\.[qkv]|\.wi(_\d)?)\.\w+$"
-_BY_INPUT = r"(to_out\.0|to_add_out|net\.2|\.linear|\d\.proj_out|\.o|\.wo)\.weight$"
+# A torch matrix is (outputs, inputs). The first layer of a pair is split by output and the second
+# by input, so that only the pair's result has to be summed. Each rule lists ends of layers' names.
+_BY_OUTPUT = {
+    "attention in": ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"),
+    "MLP up": ("net.0.proj", "proj_mlp"),
+    "T5 attention in": (".q", ".k", ".v"),
+    "T5 MLP up": (".wi", ".wi_0", ".wi_1"),
+}
+_BY_INPUT = {
+    "attention out": ("to_out.0", "to_add_out"),
+    "MLP down": ("net.2",),
+    "single block out": (".proj_out",),  # not the model's last layer, which has no dot
+    "adaLN": (".linear",),
+    "T5 attention out": (".o",),
+    "T5 MLP down": (".wo",),
+}
 
 
 def partition_spec(name: str) -> PartitionSpec:
     """Return how to split the weight of this name, in Flux's transformer or in T5."""
-    if re.search(_BY_OUTPUT, name):
+    layer, _, kind = name.rpartition(".")
+    if any(map(layer.endswith, _BY_OUTPUT.values())):
         return PartitionSpec("model")
-    return PartitionSpec(None, "model") if re.search(_BY_INPUT, name) else PartitionSpec()
+    if any(map(layer.endswith, _BY_INPUT.values())) and kind == "weight":
+        return PartitionSpec(None, "model")
+    return PartitionSpec()
 
 
 def checked_mesh(mesh: Any, heads: int) -> Mesh:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ditlab.jaxport._functions import Arrays
+from ditlab.jaxport._bridge import Arrays
 
 # After doubling, an even pixel's 3 taps fall on 2 source pixels as (0, 1+2), an odd one's (0+1, 2).
 _FOLD = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
@@ -74,6 +74,7 @@ def decode(weights: Arrays, x: jax.Array, config: Any) -> jax.Array:
             ]
             for row in (0, 1)
         ]
+        # (n, height, 2, width, 2, channels)
         woven = jnp.stack([jnp.stack(pair, axis=3) for pair in parts], axis=2)
         return woven.reshape(count, 2 * height, 2 * width, -1) + weights[f"{name}.bias"]
 

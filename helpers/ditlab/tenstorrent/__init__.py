@@ -2,9 +2,9 @@
 
 from ditlab._full_size import on_meta
 from ditlab.tenstorrent._device import Session, has_card, open_session, round_trip
-from ditlab.tenstorrent._show import dot_to_svg, show_svg
-from ditlab.tenstorrent._trace import Trace, trace
 from ditlab.tenstorrent._ttnn import import_ttnn
+from ditlab.tenstorrent.tracing._show import dot_to_svg, show_svg
+from ditlab.tenstorrent.tracing._trace import Trace, trace
 
 __all__ = [
     "Session",

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ditlab._paths import data_path
+from ditlab.common._files import data_path
 from ditlab.tenstorrent._ttnn import import_ttnn, quiet
 
 _DRIVER = Path("/dev/tenstorrent")

@@ -10,7 +10,10 @@ from typing import Any
 
 @contextmanager
 def quiet(**more: str) -> Iterator[None]:
-    """Turn ttnn's logs off and set `more` variables, for the block only. The user's own win."""
+    """Turn ttnn's logs off and set `more` variables, for the block only.
+
+    A variable that is already set keeps its value.
+    """
     values = {"LOGURU_LEVEL": "ERROR", "TT_LOGGER_LEVEL": "off", **more}
     added = {name: value for name, value in values.items() if name not in os.environ}
     os.environ.update(added)

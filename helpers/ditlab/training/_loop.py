@@ -1,34 +1,42 @@
-"""The training loop."""
+"""The training loop, for any model and loss."""
 
-from pathlib import Path
+import copy
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from diffusers import DiTTransformer2DModel
 from diffusers.models.attention_processor import AttnProcessor
 
-from ditlab._checks import whole_number
-from ditlab._labels import class_ids
-from ditlab._paths import PathLike
-from ditlab._progress import progress_bar
-from ditlab.training import _checkpoint
-from ditlab.training._loss import diffusion_loss
-from ditlab.training._run import Recipe, Run, start_run
+from ditlab.common._checks import whole_number
+from ditlab.common._compiler import compile_options, may_compile
+from ditlab.common._files import PathLike
+from ditlab.common._output import progress_bar
+from ditlab.dit._model import make_savable
+from ditlab.training._checkpoint import attached
+from ditlab.training._optimizers import default_optimizers
+from ditlab.training._run import Recipe, Run
 
 
 class Trained(NamedTuple):
     """The averaged (EMA) model in eval mode, and the loss of every step so far."""
 
-    model: DiTTransformer2DModel
+    model: Any
     losses: list[float]
 
 
-def train(
-    model: DiTTransformer2DModel,
-    latents: torch.Tensor,
-    labels: Any,
+def fit(
+    model: torch.nn.Module,
+    loss: Callable[[Any, torch.Generator, int], torch.Tensor],
     recipe: Recipe,
     *,
+    data: Sequence[torch.Tensor] = (),
+    optimizers: Callable[[Any], list[torch.optim.Optimizer]] = default_optimizers,
+    max_gradient_norm: float = 1.0,
     checkpoint: PathLike | None = None,
     save_every: int = 100,
     stop_at: int | None = None,
@@ -36,85 +44,102 @@ def train(
     compile_blocks: bool = False,
     progress: bool = True,
 ) -> Trained:
-    """Train a copy of a DiT on latents (n, 4, h, w) and their n labels.
+    """Train a float32 copy of a model. Its frozen layers stay as they are, unless all are frozen.
 
     Args:
-        model: from `new_dit`, or from `ditlab.load_dit` to fine-tune. It is left as it is.
-        checkpoint: a file, written every `save_every` steps and at the end. If it exists, the run
-            goes on from there. Raise `recipe.steps` to train a finished run further.
+        loss: takes the copy, a CPU generator and the step's number, and returns a batch's loss.
+            If it draws only from that generator, a resumed run equals an unbroken one.
+        data: the tensors that `loss` reads, so that a checkpoint of other data is refused.
+        optimizers: makes them for the copy. A group's "rate_share" scales its learning rate.
+        checkpoint: a file, written every `save_every` steps, at the end, and on Ctrl-C. If it
+            exists, the run goes on from there. Raise `recipe.steps` to train further.
         stop_at: pause after this step, with the learning rate still following the whole recipe.
-        bf16: compute the blocks in bfloat16. Faster only on hardware that has it.
-        compile_blocks: run the blocks through `torch.compile`, which needs a C++ compiler.
+        bf16: compute the transformer blocks in bfloat16. Faster only on hardware that has it.
+        compile_blocks: run them through `torch.compile`, which needs a C++ compiler.
     """
-    labels = torch.tensor(class_ids(model, labels))
-    latents = _checked_latents(model, latents, len(labels))
     save_every = whole_number("save_every", save_every, 1)
     last = recipe.steps if stop_at is None else whole_number("stop_at", stop_at, 1, recipe.steps)
+    model = torch.nn.Module.float(copy.deepcopy(model))
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        model.requires_grad_(True)
+    if isinstance(model, DiTTransformer2DModel):
+        model.eval()  # all that train mode changes in a stock DiT is its faulty label dropout
+        if checkpoint is not None:
+            make_savable(model)
+    generator, ema = torch.Generator().manual_seed(recipe.seed), copy.deepcopy(model).eval()
+    run = Run(recipe, model, ema, optimizers(model), generator.get_state(), losses=[])
+    _speed_up_blocks(model, bf16, compile_blocks)
 
-    run = start_run(model, recipe)
-    origin = _checkpoint.fingerprint(model, latents, labels)
-    path = None if checkpoint is None else Path(checkpoint).expanduser()
-    if path and path.exists():
-        _checkpoint.resume(path, run, recipe, origin)
-    elif path:  # now, so that a place that cannot be written costs no training time
-        _checkpoint.save(path, run, recipe, origin)
-
-    for block in run.model.transformer_blocks:
-        # Block by block, so that the residual stream and the output layer stay in float32.
-        if bf16:
-            block.forward = torch.autocast(model.device.type, torch.bfloat16)(block.forward)
-        if bf16 and model.device.type == "cpu":
-            # On CPUs, torch 2.12's fused attention has a slow bfloat16 backward pass.
-            block.attn1.set_processor(AttnProcessor())
-        if compile_blocks:
-            block.compile(options={"cpp.use_decompose_tanh": True, "pattern_matcher": False})
-
-    with progress_bar("Training", last, progress, done=min(len(run.losses), last)) as bar:
-        while len(run.losses) < last:
-            _step(run, recipe, latents, labels)
-            bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
-            bar.update()
-            if path and (len(run.losses) % save_every == 0 or len(run.losses) == last):
-                _checkpoint.save(path, run, recipe, origin)
+    with (
+        nullcontext(lambda: None) if checkpoint is None else attached(checkpoint, run, data) as save
+    ):
+        generator.set_state(run.random_state)
+        with progress_bar("Training", last, progress, done=min(len(run.losses), last)) as bar:
+            while (step := len(run.losses)) < last:
+                model.zero_grad()
+                with torch.enable_grad():
+                    (value := loss(model, generator, step)).backward()
+                norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_gradient_norm)
+                if not torch.isfinite(value + norm):
+                    raise ValueError(
+                        f"The loss turned to NaN or infinity at step {step + 1}; no checkpoint "
+                        "holds that step. Start a new run with a lower learning_rate."
+                    )
+                with _uninterrupted():
+                    _update(run, step)
+                    run.losses.append(value.item())
+                    run.random_state = generator.get_state()
+                bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
+                bar.update()
+                if (step + 1) % save_every == 0 or step + 1 == last:
+                    save()
     return Trained(run.ema, run.losses)
 
 
-@torch.enable_grad()
-def _step(run: Run, recipe: Recipe, latents: torch.Tensor, labels: torch.Tensor) -> None:
-    step = len(run.losses)
-    batch = torch.randint(len(latents), (recipe.batch_size,), generator=run.generator)
-    loss = diffusion_loss(
-        run.model, latents[batch], labels[batch], run.generator, label_dropout=recipe.label_dropout
-    )
-    run.model.zero_grad()
-    loss.backward()
-    gradient_norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
-    if not torch.isfinite(loss + gradient_norm):
-        raise ValueError(
-            f"The loss turned to NaN or infinity at step {step + 1}; no checkpoint holds that "
-            "step. Start a new run with a lower learning_rate."
-        )
+@torch.no_grad()
+def _update(run: Run, step: int) -> None:
     for optimizer in run.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = recipe.rate(step)
+            group["lr"] = group.get("rate_share", 1.0) * run.recipe.rate(step)
         optimizer.step()
     # A short memory at first, or the average would long remember the untrained weights.
-    decay = min(recipe.ema_decay, (step + 1) / (step + 10))
-    with torch.no_grad():
-        for average, current in zip(run.ema.parameters(), run.model.parameters(), strict=True):
-            average.lerp_(current, 1 - decay)
-    run.losses.append(loss.item())
+    decay = min(run.recipe.ema_decay, (step + 1) / (step + 10))
+    for average, current in zip(run.ema.parameters(), run.model.parameters(), strict=True):
+        average.lerp_(current, 1 - decay)
+    for kept, current in zip(run.ema.buffers(), run.model.buffers(), strict=True):
+        kept.copy_(current)
 
 
-def _checked_latents(model: DiTTransformer2DModel, latents: Any, count: int) -> torch.Tensor:
-    latents = torch.as_tensor(latents).detach().float()
-    side = model.config.sample_size
-    expected = (count, model.config.in_channels, side, side)
-    if latents.shape != expected:
-        raise ValueError(
-            f"This model and {count} labels need latents of shape {expected}, not "
-            f"{tuple(latents.shape)}. Make them with ditlab.encode, and give new_dit their size."
-        )
-    if not latents.isfinite().all():
-        raise ValueError("The latents hold NaN or infinity. Encode the pictures in float32.")
-    return latents
+def _speed_up_blocks(model: Any, bf16: bool, compiles: bool) -> None:
+    """Block by block, so that the residual stream and the output layer stay in float32."""
+    blocks = [
+        m for name, m in model.named_modules() if re.search(r"transformer_blocks\.\d+$", name)
+    ]
+    if (bf16 or compiles) and not blocks:
+        raise ValueError("This model has no transformer blocks. Leave bf16 and compile_blocks out.")
+    device = next(model.parameters()).device
+    compiles = compiles and may_compile(device)
+    for block in blocks:
+        if bf16:
+            block.forward = torch.autocast(device.type, torch.bfloat16)(block.forward)
+        if bf16 and device.type == "cpu" and hasattr(block, "attn1"):
+            # On CPUs, torch 2.12's fused attention has a slow bfloat16 backward pass.
+            block.attn1.set_processor(AttnProcessor())
+        if compiles:
+            block.compile(**compile_options(device, training=True))
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it never finds half of an update."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(*held[0])

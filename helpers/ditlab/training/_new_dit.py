@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from diffusers import DiTTransformer2DModel
 
-from ditlab._checks import seed_number, whole_number
-from ditlab._layout import to_diffusers, to_official
-from ditlab._model import Sizes, empty_dit, fill
-from ditlab._runtime import pick_device
+from ditlab.common._checks import seed_number, whole_number
+from ditlab.common._devices import pick_device
+from ditlab.dit._keys import to_diffusers, to_official
+from ditlab.dit._model import empty_dit, fill
+from ditlab.specs import DiTSizes
 
 
 def new_dit(
@@ -30,15 +31,13 @@ def new_dit(
     if isinstance(class_names, str) or not all(isinstance(name, str) for name in class_names):
         raise ValueError(f"class_names must be a list of strings, not {class_names!r}.")
     width = whole_number("width", width, 4)
-    sizes = Sizes(
+    sizes = DiTSizes(
         width=width,
         depth=whole_number("depth", depth, 1),
         num_heads=whole_number("num_heads", num_heads, 1),
         mlp_width=4 * width,
         latent_size=whole_number("latent_size", latent_size, 1),
         patch_size=whole_number("patch_size", patch_size, 1),
-        in_channels=4,
-        out_channels=8,
         num_classes=whole_number("The number of class names", len(class_names), 1),
     )
     if width % 4:

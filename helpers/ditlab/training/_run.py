@@ -1,13 +1,11 @@
 """The state of a training run: everything that the next step depends on."""
 
-import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from diffusers import DiTTransformer2DModel
 
-from ditlab._checks import finite_number, seed_number, whole_number
-from ditlab.training._muon import Muon
+from ditlab.common._checks import finite_number, seed_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,30 +45,13 @@ class Recipe:
         return self.learning_rate * min(rising, 1.0, falling)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
-    model: DiTTransformer2DModel
-    ema: DiTTransformer2DModel
+    """A run between two steps. `random_state` is the generator's, as the next step will find it."""
+
+    recipe: Recipe
+    model: Any
+    ema: Any
     optimizers: list[torch.optim.Optimizer]
-    generator: torch.Generator
+    random_state: torch.Tensor
     losses: list[float]
-
-
-def start_run(model: DiTTransformer2DModel, recipe: Recipe) -> Run:
-    # Eval mode, as all that train mode changes in a stock DiT is its faulty label dropout.
-    model = copy.deepcopy(model).float().eval().requires_grad_(True)
-    matrices: list[torch.nn.Parameter] = []
-    others: list[torch.nn.Parameter] = []
-    for name, parameter in model.named_parameters():
-        in_block = ".attn1." in name or ".ff." in name
-        (matrices if in_block and parameter.ndim == 2 else others).append(parameter)
-    return Run(
-        model=model,
-        ema=copy.deepcopy(model),
-        optimizers=[
-            Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0),
-        ],
-        generator=torch.Generator().manual_seed(recipe.seed),
-        losses=[],
-    )

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ditlab.tenstorrent._record import Call, Op
-from ditlab.tenstorrent._show import dot_to_svg, import_graphviz
+from ditlab.tenstorrent.tracing._record import Call, Op
+from ditlab.tenstorrent.tracing._show import dot_to_svg, import_graphviz
 
 _STYLE = {"fontname": "DejaVu Sans,Verdana,sans-serif", "fontsize": 10}
 _BUSY, _MODULE, _OP = "#ffd9a0", "#d7e7f7", "#f1f1f1"

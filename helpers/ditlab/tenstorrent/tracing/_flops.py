@@ -1,11 +1,12 @@
-"""Count the floating-point operations in matrix products, convolutions and attention."""
+"""Count the floating-point operations in matmuls, convolutions and attention."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from ditlab.common._kernels import TorchDispatchMode, decomposition
 
 aten = torch.ops.aten
 
@@ -34,10 +35,9 @@ class FlopCount(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         # In inference mode, `linear` and its like arrive whole.
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), composite):
+        if simpler := decomposition(func):
             with self:
-                return func._op_dk(composite, *args, **kwargs)
+                return simpler(*args, **kwargs)
         result = func(*args, **kwargs)
         if formula := _FORMULAS.get(func.overloadpacket):
             self.total += formula(*args, **kwargs, out_val=result)

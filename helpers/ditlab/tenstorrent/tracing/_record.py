@@ -2,7 +2,7 @@
 
 Left to itself, ttnn 0.81 misses ops on plain tensors, adds those that meta kernels run inside,
 rebuilds outputs as other types, and leaves its tensors and names on the model. So the model runs on
-plain tensors, and the tracer follows along on data-free twins of them.
+plain tensors, and the tracer follows along on placeholders without data.
 """
 
 import dataclasses
@@ -16,8 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ditlab.tenstorrent._flops import FlopCount
-from ditlab.tenstorrent._names import Paths
+from ditlab.tenstorrent.tracing._flops import FlopCount
+from ditlab.tenstorrent.tracing._names import Paths
 
 # These return no tensor, but they compute, and on a card they wait for the device.
 _READS = {"item", "tolist", "numpy", "bool", "int", "float", "index", "equal", "allclose"}
@@ -49,8 +49,8 @@ class Call(torch.nn.Module):
         self.kind, self.path, self.body = kind, path, [body]
         self.__ttnn_tracer_name__ = kind  # ttnn writes this into DOT text unescaped
 
-    def forward(self, *twins: torch.Tensor) -> Any:
-        return self.body.pop()(*twins)
+    def forward(self, *placeholders: torch.Tensor) -> Any:
+        return self.body.pop()(*placeholders)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -72,7 +72,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.ops: list[Op] = []
         self._ttnn, self._tracer, self._fn, self._paths = ttnn, ttnn.torch_tracer, fn, Paths(fn)
-        self._path, self._twins = "", WeakIdKeyDictionary()  # of the module that is running
+        self._path, self._placeholders = "", WeakIdKeyDictionary()  # of the module that is running
         self._thread, self._listening = threading.get_ident(), False
         self._buffers: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -116,10 +116,10 @@ class Recorder(TorchFunctionMode):
             if outputs or name in _READS:
                 shapes = [tuple(tensor.shape) for tensor in outputs]
                 self.ops.append(op := Op(name, self._path, input_shapes, shapes, flops.total))
-                twins = self._tracer.TracedTorchTensor.__torch_function__(
-                    op, (), [self._twin(tensor) for tensor in inputs]
+                placeholders = self._tracer.TracedTorchTensor.__torch_function__(
+                    op, (), [self._placeholder(tensor) for tensor in inputs]
                 )
-                self._twins.update(zip(outputs, twins, strict=False))
+                self._placeholders.update(zip(outputs, placeholders, strict=False))
         return result
 
     def _call_module(self, call: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -141,30 +141,30 @@ class Recorder(TorchFunctionMode):
         """Run `body` as one module node, with a graph of its own inside."""
         inputs, results = [*tensors_in([args, kwargs])], []
 
-        def inside(*twins: torch.Tensor) -> list[torch.Tensor]:
-            outer = self._path, self._twins
-            self._path, self._twins = path, WeakIdKeyDictionary()
-            self._twins.update(zip(inputs, twins, strict=True))
+        def inside(*placeholders: torch.Tensor) -> list[torch.Tensor]:
+            outer = self._path, self._placeholders
+            self._path, self._placeholders = path, WeakIdKeyDictionary()
+            self._placeholders.update(zip(inputs, placeholders, strict=True))
             try:
                 with self._listen(True):
                     results.append(body(*args, **kwargs))
-                return [self._twin(tensor) for tensor in tensors_in(results)]
+                return [self._placeholder(tensor) for tensor in tensors_in(results)]
             finally:
-                self._path, self._twins = outer
+                self._path, self._placeholders = outer
 
         with self._listen(False):
-            twins = self._tracer.traced_module_forward(
-                Call(kind, path, inside), *map(self._twin, inputs)
+            placeholders = self._tracer.traced_module_forward(
+                Call(kind, path, inside), *map(self._placeholder, inputs)
             )
-            self._twins.update(zip(tensors_in(results), twins, strict=True))
+            self._placeholders.update(zip(tensors_in(results), placeholders, strict=True))
         return results[0]
 
-    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a tensor's twin. Weights, and tensors from outside the module, start a new one."""
-        if tensor not in self._twins:
+    def _placeholder(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Weights, and tensors from outside the module, get a new placeholder."""
+        if tensor not in self._placeholders:
             empty = torch.empty(tensor.shape, device="meta")
-            self._twins[tensor] = self._tracer.create_input_tensor(empty)
-        return self._twins[tensor]
+            self._placeholders[tensor] = self._tracer.create_input_tensor(empty)
+        return self._placeholders[tensor]
 
     @contextmanager
     def _listen(self, listening: bool) -> Iterator[None]:

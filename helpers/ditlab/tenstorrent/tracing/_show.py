@@ -11,7 +11,7 @@ from typing import Any
 from IPython.display import display
 from PIL import Image
 
-from ditlab._grid import make_grid
+from ditlab.common._grid import make_grid
 
 _WIDEST = 780  # pixels, which a notebook's column holds
 

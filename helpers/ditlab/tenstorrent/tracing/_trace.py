@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from ditlab._checks import whole_number
-from ditlab.tenstorrent._draw import calls_in, to_svg
-from ditlab.tenstorrent._record import Op, Recorder
+from ditlab.common._checks import whole_number
 from ditlab.tenstorrent._ttnn import import_ttnn
+from ditlab.tenstorrent.tracing._draw import calls_in, to_svg
+from ditlab.tenstorrent.tracing._record import Op, Recorder
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +20,7 @@ class Trace:
     Attributes:
         output: the call's result, with plain tensors.
         ops: a row for each torch op, in the order they ran: `op`, `module`, `input_shapes`,
-            `output_shapes` and `flops`. FLOPs are those of matrix products, convolutions and
+            `output_shapes` and `flops`. FLOPs are those of matmuls, convolutions and
             attention, with a multiply-add as 2.
     """
 

@@ -1,11 +1,64 @@
-"""The training objective."""
+"""The DiT's loss, and the training loop set up for it."""
+
+import copy
+from typing import Any
 
 import torch
 from diffusers import DiTTransformer2DModel
 
-from ditlab._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.common._files import PathLike
+from ditlab.dit._labels import class_ids
+from ditlab.dit._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.training._loop import Trained, fit
+from ditlab.training._run import Recipe
 
 MAX_WEIGHT = 30.0
+
+
+def train(
+    model: DiTTransformer2DModel,
+    latents: torch.Tensor,
+    labels: Any,
+    recipe: Recipe,
+    *,
+    checkpoint: PathLike | None = None,
+    save_every: int = 100,
+    stop_at: int | None = None,
+    bf16: bool = False,
+    compile_blocks: bool = False,
+    progress: bool = True,
+) -> Trained:
+    """Train a copy of a DiT on latents (n, 4, h, w) and their n labels. `fit` has the options.
+
+    The model comes from `new_dit`, or from `ditlab.load_dit` to fine-tune, and is left as it is.
+    """
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if checkpoint is not None and not isinstance(model, DiTTransformer2DModel):
+        raise ValueError(
+            f"A checkpoint holds a plain DiT, not a {type(model).__name__}. Merge or unwrap it, "
+            "or leave checkpoint out."
+        )
+    model = model if isinstance(model, DiTTransformer2DModel) else copy.deepcopy(model).eval()
+    labels = torch.tensor(class_ids(model, labels))
+    latents = _checked_latents(model, latents, len(labels))
+
+    def loss(dit: DiTTransformer2DModel, generator: torch.Generator, _: int) -> torch.Tensor:
+        batch = torch.randint(len(latents), (recipe.batch_size,), generator=generator)
+        dropout = recipe.label_dropout
+        return diffusion_loss(dit, latents[batch], labels[batch], generator, label_dropout=dropout)
+
+    return fit(
+        model,
+        loss,
+        recipe,
+        data=(latents, labels),
+        checkpoint=checkpoint,
+        save_every=save_every,
+        stop_at=stop_at,
+        bf16=bf16,
+        compile_blocks=compile_blocks,
+        progress=progress,
+    )
 
 
 def diffusion_loss(
@@ -62,3 +115,17 @@ def variance_loss(blend: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> 
 
 def _per_sample(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.float().to(like.device).view(-1, 1, 1, 1)
+
+
+def _checked_latents(model: DiTTransformer2DModel, latents: Any, count: int) -> torch.Tensor:
+    latents = torch.as_tensor(latents).detach().float()
+    side = model.config.sample_size
+    expected = (count, model.config.in_channels, side, side)
+    if latents.shape != expected:
+        raise ValueError(
+            f"This model and {count} labels need latents of shape {expected}, not "
+            f"{tuple(latents.shape)}. Make them with ditlab.encode, and give new_dit their size."
+        )
+    if not latents.isfinite().all():
+        raise ValueError("The latents hold NaN or infinity. Encode the pictures in float32.")
+    return latents

@@ -1,0 +1,36 @@
+from ditlab import datasets as datasets
+from ditlab import deploy as deploy
+from ditlab import fast as fast
+from ditlab import flux as flux
+from ditlab import jaxport as jaxport
+from ditlab import official as official
+from ditlab import quality as quality
+from ditlab import tenstorrent as tenstorrent
+from ditlab import training as training
+from ditlab.common._devices import pick_device as pick_device
+from ditlab.common._files import atomic as atomic
+from ditlab.common._files import cache_path as cache_path
+from ditlab.common._files import data_path as data_path
+from ditlab.common._files import output_path as output_path
+from ditlab.common._grid import make_grid as make_grid
+from ditlab.common._grid import show_grid as show_grid
+from ditlab.common._install import require as require
+from ditlab.common._output import show_controls as show_controls
+from ditlab.common._timing import Timing as Timing
+from ditlab.common._timing import measure as measure
+from ditlab.common._timing import measure_all as measure_all
+from ditlab.dit import alpha_bars as alpha_bars
+from ditlab.dit import class_ids as class_ids
+from ditlab.dit import class_names as class_names
+from ditlab.dit import load_dit as load_dit
+from ditlab.dit import official_state_dict as official_state_dict
+from ditlab.dit import sample_latents as sample_latents
+from ditlab.dit import sample_steps as sample_steps
+from ditlab.dit import save_dit as save_dit
+from ditlab.flux._load import load_flux as load_flux
+from ditlab.specs import get_profile as get_profile
+from ditlab.vae import decode as decode
+from ditlab.vae import encode as encode
+from ditlab.vae import load_vae as load_vae
+
+__all__: list[str]
