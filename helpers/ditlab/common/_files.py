@@ -32,6 +32,10 @@ def output_path(name: str) -> Path:
     return folder / name
 
 
+def lock_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.lock")
+
+
 @contextmanager
 def locked(target: Path) -> Iterator[None]:
     """Be the only writer of a file, and clear the drafts that a killed writer of it left."""
@@ -39,7 +43,7 @@ def locked(target: Path) -> Iterator[None]:
 
     real = target.resolve()
     real.parent.mkdir(parents=True, exist_ok=True)
-    lock_file = real.with_name(f".{real.name}.lock")
+    lock_file = lock_path(real)
     try:
         held = FileLock(lock_file, timeout=0).acquire()
     except Timeout:

@@ -14,6 +14,7 @@ from ditlab.common._files import PathLike
 from ditlab.common._model_folder import (
     CONFIG,
     PIPELINE_INDEX,
+    SCHEDULER_CONFIG,
     model_folder,
     shard_names,
     weight_files,
@@ -127,6 +128,7 @@ def _download_files(get: Callable[[str], Path], part: str) -> Path | None:
             continue
         if prefix:
             download(PIPELINE_INDEX)
+            download(SCHEDULER_CONFIG)
         for name in weight_names():
             if weights := download(prefix + name):
                 for shard in shard_names(weights) if weights.suffix == ".json" else ():

@@ -58,6 +58,16 @@ def quote_library_paths() -> None:
     CppBuilder.get_command_line = get_command_line  # type: ignore[method-assign, assignment]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def written_by(op: Any, args: Any) -> list[Any]:
+    """Return those of an op's positional arguments that it writes into."""
+    pairs = zip(op._schema.arguments, args, strict=False) if op._schema.is_mutable else ()
+    return [value for one, value in pairs if one.alias_info and one.alias_info.is_write]
+
+
 def decomposition(op: Any) -> Any:
     """Return the function that writes an op such as `linear` as simpler ones, if there is one."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -7,6 +7,7 @@ from ditlab.common._weights import read_json
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
+SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 
 
 def weight_names(stems: Iterable[str] = ("diffusion_pytorch_model",)) -> list[str]:

@@ -80,7 +80,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
     is_zip = start.startswith(b"PK")
-    if is_zip and not zipfile.is_zipfile(path):
+    if is_zip and not _passes_checksums(path):
         raise ValueError(f"{path} is cut off or damaged. {_AGAIN}")
     try:
         # The official training script saves its arguments too. No other class gets in.
@@ -99,6 +99,15 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
         raise ValueError(
             f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN}"
         ) from None
+
+
+def _passes_checksums(path: Path) -> bool:
+    """torch writes a CRC for each tensor, unless told not to, and never reads it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not any(entry.CRC for entry in archive.infolist()) or not archive.testzip()
+    except Exception:  # a damaged header can raise almost anything
+        return False
 
 
 def _code_in(path: Path, is_zip: bool) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ditlab.common._files import PARTIAL, atomic
+from ditlab.common._files import PARTIAL, atomic, lock_path, locked
 
 FORMAT, VERSION = "ditlab-bundle", 1
 MANIFEST, REQUIREMENTS = "manifest.json", "requirements.txt"
@@ -44,33 +44,43 @@ def seal(manifest: dict[str, Any]) -> str:
 @contextmanager
 def writing(folder: Path, manifest: dict[str, Any], requirements: str) -> Iterator[Path]:
     """Yield a scratch folder. The files made there become the bundle in `folder`."""
-    is_new = not folder.exists()
+    is_new, real = not folder.exists(), folder.resolve()
     if not is_new:
         _check_replaceable(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
-            yield Path(scratch)
-            files = {file.stem: _move_in(file, folder) for file in sorted(Path(scratch).iterdir())}
-        whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
-        with atomic(folder / REQUIREMENTS) as pins:
-            pins.write_text(requirements, encoding="utf-8")
-            with atomic(folder / MANIFEST) as draft:
+        with locked(real / MANIFEST), _tidied(real):
+            with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=real) as scratch:
+                yield Path(scratch)
+                files = {one.stem: _move_in(one, real) for one in sorted(Path(scratch).iterdir())}
+            whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
+            with atomic(real / REQUIREMENTS) as pins, atomic(real / MANIFEST) as draft:
+                pins.write_text(requirements, encoding="utf-8")
                 draft.write_text(json.dumps(whole | {"sha256": seal(whole)}, indent=1), "utf-8")
+    except BlockingIOError:
+        raise
     except (OSError, SafetensorError) as error:
         raise OSError(
             f"Could not write the bundle in {folder} ({error}). Any earlier one there is still "
             "whole. Check the disk's free space and the folder's permissions, then export again."
         ) from error
     finally:
-        _remove_unlisted(folder)
         if is_new:
             with suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was written
+                real.rmdir()  # succeeds only if nothing was written
+
+
+@contextmanager
+def _tidied(folder: Path) -> Iterator[None]:
+    _remove_unlisted(folder)  # first too, since what a kill left may be what fills the disk
+    try:
+        yield
+    finally:
+        _remove_unlisted(folder)
 
 
 def _check_replaceable(folder: Path) -> None:
-    if folder.is_dir() and all(_OURS.fullmatch(entry.name) for entry in folder.iterdir()):
+    lock = lock_path(folder / MANIFEST).name
+    if folder.is_dir() and all(_OURS.fullmatch(e.name) or e.name == lock for e in folder.iterdir()):
         return  # empty, or the remains of a first export that was killed
     try:
         _read_manifest(folder)

@@ -1,5 +1,6 @@
 """Turn prompts into pictures with a bundle's exported functions."""
 
+import errno
 import tempfile
 import zipfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from ditlab.common._checks import seed_number
+from ditlab.common._devices import jax_device, jax_platform
 from ditlab.common._files import PathLike
 from ditlab.deploy import _bundle
 from ditlab.deploy._noise import noise_levels, start_noise
@@ -29,9 +31,12 @@ def load(folder: PathLike) -> "Model":
         try:
             with zipfile.ZipFile(path) as archive:
                 archive.extractall(scratch)
-        except zipfile.BadZipFile as error:
+        except Exception as error:  # each kind of compression has its own
+            if getattr(error, "errno", None) in (errno.EACCES, errno.ENOSPC):
+                raise
             raise ValueError(
-                f"{path} is cut off, or is not a zip file ({error}). Pass a bundle's folder."
+                f"{path} is cut off, damaged, or not a zip file ({error}). Copy it again, or pass "
+                "a bundle's folder."
             ) from None
         found = [manifest.parent for manifest in Path(scratch).rglob(_bundle.MANIFEST)]
         if len(found) != 1:
@@ -46,7 +51,7 @@ class Model:
         self._manifest, files = _bundle.read(folder)
         self.sizes = [(height, width) for height, width in self._manifest["sizes"]]
         self._settings = Settings(**self._manifest["settings"])
-        if (here := jax.export.default_export_platform()) not in self._manifest["platforms"]:
+        if (here := jax_platform()) not in self._manifest["platforms"]:
             raise ValueError(
                 f"{folder} was exported for the platform {', '.join(self._manifest['platforms'])}, "
                 f"and JAX runs on {here} here. Export it again with platforms=[{here!r}]."
@@ -61,10 +66,10 @@ class Model:
             if path.suffix == ".jaxexport"
         }
         self._weights: dict[str, dict[str, jax.Array]] = {}
-        arrays = load_file(files["weights"])
+        arrays, device = load_file(files["weights"]), jax_device()
         for key in [*arrays]:
             model, _, name = key.partition("/")
-            self._weights.setdefault(model, {})[name] = jax.device_put(arrays.pop(key))
+            self._weights.setdefault(model, {})[name] = jax.device_put(arrays.pop(key), device)
 
     def _function(self, path: Path) -> Any:
         try:

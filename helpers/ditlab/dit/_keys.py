@@ -67,6 +67,16 @@ def to_diffusers(official: Weights) -> Weights:
     return weights
 
 
+def official_spelling(key: str, file_keys: list[str]) -> str:
+    """Return a diffusers key as an official file with these keys has it, or would have it."""
+    written = {unwrapped(one): one for one in file_keys}
+    key = re.sub(r"^transformer_blocks\.\d+\.norm1\.emb\.", _EMBEDDER, key)
+    block = re.match(r"transformer_blocks\.(\d+)\.", key)
+    pairs = _key_pairs(int(block[1]) + 1 if block else 0)
+    official = next((old for old, parts in pairs.items() if key in parts), key)
+    return written.get(official, written["pos_embed"].removesuffix("pos_embed") + official)
+
+
 def embedders_are_equal(weights: Weights) -> bool:
     """Say whether all blocks of diffusers weights hold the same time and label embedders."""
     return all(

@@ -3,6 +3,7 @@
 import difflib
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -42,38 +43,67 @@ def class_ids(model: DiTTransformer2DModel, labels: Any) -> list[int]:
     labels = list(labels) if is_many else [labels]
     if not labels:
         raise ValueError("No labels were given. Pass at least one class number or name.")
-    names = class_names(model) if any(isinstance(label, str) for label in labels) else []
-    last = model.config.num_embeds_ada_norm - 1
-    numbers = [_look_up(label, names) if isinstance(label, str) else label for label in labels]
-    return [whole_number("A label for this model", number, 0, last) for number in numbers]
+    count, has_text = model.config.num_embeds_ada_norm, any(isinstance(x, str) for x in labels)
+    names = class_names(model) if has_text else list(model.config.get(CLASS_NAMES_KEY) or ())
+    known = _Names(names if has_text else [])
+    numbers = [known.number_of(label) if isinstance(label, str) else label for label in labels]
+    numbers = [whole_number("A label for this model", one, 0, count - 1) for one in numbers]
+    given = {one for one, label in zip(numbers, labels, strict=True) if not isinstance(label, str)}
+    for number, name in enumerate(names):
+        if name.isdecimal() and int(name) in given and int(name) != number:
+            warnings.warn(
+                f"The label {int(name)} is a position, and selects the class {names[int(name)]!r}. "
+                f"For the class named {name}, pass the string {name!r}.",
+                stacklevel=2,
+            )
+            break
+    return numbers
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"\s*[-+]?\d+([.,]\d+)*\s*", text))
 
 
 def _tidy(name: str) -> str:
-    return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFC", name)).casefold().split())
+    spaced = name if _is_number(name) else re.sub(r"[_-]", " ", name)
+    return " ".join(unicodedata.normalize("NFC", spaced).casefold().split())
 
 
-def _look_up(label: str, names: list[str]) -> int:
-    wanted = _tidy(label)
-    spellings = [{_tidy(part) for part in (name, *name.split(","))} for name in names]
-    if re.fullmatch(r"\s*-\d+\s*", label) and label not in names:
-        return int(label)
-    found = [number for number, known in enumerate(spellings) if wanted in known]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        choices = "; ".join(f"{number} ({names[number]})" for number in found)
-        raise ValueError(f"The class name {label!r} is ambiguous: {choices}. Pass the number.")
-    if wanted.isdecimal():
-        return int(wanted)
-    if all(name.isdecimal() for name in names) and names[0] == "0":
+class _Names:
+    """A name is looked up as it is written, then among the tidied names and their synonyms."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self.exact: dict[str, list[int]] = {}
+        self.tidied: dict[str, list[int]] = {}
+        for number, name in enumerate(names):
+            self.exact.setdefault(name, []).append(number)
+            synonyms = [] if _is_number(name) else name.split(",")
+            for spelling in {*map(_tidy, [name, *synonyms])}:
+                self.tidied.setdefault(spelling, []).append(number)
+        self.are_positions = names == [str(number) for number in range(len(names))]
+        self.some_are_numbers = not self.are_positions and any(map(_is_number, names))
+
+    def number_of(self, label: str) -> int:
+        wanted = _tidy(label)
+        found = self.exact.get(label) or self.tidied.get(wanted) or []
+        if len(found) == 1:
+            return found[0]
+        if found:
+            choices = "; ".join(f"{number} ({self.names[number]})" for number in found)
+            raise ValueError(f"The class name {label!r} is ambiguous: {choices}. Pass the number.")
+        if re.fullmatch(r"-?\d+", wanted) and not self.some_are_numbers:
+            return int(wanted)
+        if self.are_positions:
+            raise ValueError(
+                f"Unknown class name {label!r}: this model carries no names. "
+                f"Pass a number from 0 to {len(self.names) - 1}."
+            )
+        known = sorted(self.tidied)
+        near = [name for name in known if wanted in name.split() and "," not in name]
+        near = list(dict.fromkeys(near + difflib.get_close_matches(wanted, known)))[:6]
+        hint = f" Did you mean {', '.join(map(repr, near))}?" if near else ""
         raise ValueError(
-            f"Unknown class name {label!r}: this model carries no names. "
-            f"Pass a number from 0 to {len(names) - 1}."
+            f"Unknown class name {label!r}.{hint} ditlab.class_names(model) lists all "
+            f"{len(self.names)}."
         )
-    everything = sorted(set().union(*spellings))
-    near = [name for name in everything if wanted in name.split() and "," not in name]
-    near += difflib.get_close_matches(wanted, everything)
-    hint = f" Did you mean {', '.join(map(repr, list(dict.fromkeys(near))[:6]))}?" if near else ""
-    raise ValueError(
-        f"Unknown class name {label!r}.{hint} ditlab.class_names(model) lists all {len(names)}."
-    )

@@ -1,8 +1,10 @@
 """Load a DiT from any of the formats in which people keep one, and save one."""
 
+import functools
 import json
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,16 @@ from ditlab.common._hub import hub_model, locate
 from ditlab.common._model_folder import (
     CONFIG,
     PIPELINE_INDEX,
+    SCHEDULER_CONFIG,
     model_folder,
     weight_files,
     weight_names,
 )
 from ditlab.common._weights import FORMAT_KEY, read_file, read_json
-from ditlab.dit._keys import Weights, count_blocks, to_diffusers, unwrapped
+from ditlab.dit._keys import Weights, count_blocks, official_spelling, to_diffusers, unwrapped
 from ditlab.dit._labels import class_names
 from ditlab.dit._model import CLASS_NAMES_KEY, empty_dit, fill, official_state_dict
+from ditlab.dit._origin import arguments_in, check_null_label, check_objective
 from ditlab.specs import DIT_HEADS_BY_WIDTH, SOURCES, DiTSizes
 
 
@@ -38,6 +42,7 @@ class _Stored:
     num_heads: int | None
     class_names: Mapping[str, str] | list[str] | None
     positions: torch.Tensor | None
+    spell: Callable[[str], str] = str  # a key of `weights`, as the source writes it
 
 
 def load_dit(
@@ -52,7 +57,7 @@ def load_dit(
     Args:
         source: "mini", "xl-256", "xl-512", a Hub id, a diffusers folder or a checkpoint file.
         num_heads: needed only where the source does not say, and the width is not a standard one.
-        device: by default the first there is of CUDA, MPS and CPU.
+        device: by default `pick_device`'s.
         dtype: by default float32, whatever the file holds.
     """
     device, dtype = pick_device(device), pick_dtype(dtype)
@@ -68,7 +73,7 @@ def load_dit(
         stored = _read_checkpoint(path)
     sizes = _sizes(stored, num_heads, path)
     model = empty_dit(sizes, _names(stored.class_names, sizes.num_classes))
-    _check_fit(model, stored.weights, path)
+    _check_fit(model, stored, path)
     _use_positions(model, stored.positions, path)
     return fill(model, stored.weights, device, dtype)
 
@@ -100,16 +105,14 @@ def _tensors(content: Any, path: Path) -> Weights:
     for key in ("ema", "model", "state_dict"):
         if isinstance(content.get(key), Mapping):
             return _tensors(content[key], path)
-    return {
-        unwrapped(str(key)): value
-        for key, value in content.items()
-        if isinstance(value, torch.Tensor)
-    }
+    return {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}
 
 
 def _read_checkpoint(path: Path) -> _Stored:
     content = read_file(path)
-    weights = _tensors(content, path)
+    as_written = _tensors(content, path)
+    weights = {unwrapped(key): tensor for key, tensor in as_written.items()}
+    check_objective(arguments := arguments_in(content), path)
     if "pos_embed.proj.weight" in weights and "proj_out_1.weight" in weights:
         raise ValueError(
             f"{path} holds diffusers weights, which do not reveal the picture size. "
@@ -118,12 +121,15 @@ def _read_checkpoint(path: Path) -> _Stored:
     positions, patches = weights.pop("pos_embed", None), weights.get("x_embedder.proj.weight")
     if positions is None or patches is None or positions.ndim != 3 or patches.ndim != 4:
         raise _not_a_dit(path, f"it lacks pos_embed or x_embedder, and has {list(weights)[:3]}")
+    if (table := weights.get("y_embedder.embedding_table.weight")) is not None and table.ndim:
+        check_null_label(arguments, len(table), path)
     return _Stored(
         weights=to_diffusers(weights),
         latent_size=math.isqrt(positions.shape[1]) * patches.shape[-1],
         num_heads=content.get("num_heads"),
         class_names=content.get("class_names"),
         positions=positions,
+        spell=functools.partial(official_spelling, file_keys=[*as_written]),
     )
 
 
@@ -138,9 +144,11 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
     names, index = config.get(CLASS_NAMES_KEY), folder.absolute().parent / PIPELINE_INDEX
     if folder.absolute().name == "transformer" and index.is_file():
         names = read_json(index).get("id2label") or names
+        if (schedule := index.parent / SCHEDULER_CONFIG).is_file():
+            check_objective(read_json(schedule), schedule)
     weights: Weights = {}
     for file in files:
-        weights |= _tensors(read_file(file), file)
+        weights |= {unwrapped(k): v for k, v in _tensors(read_file(file), file).items()}
     return _Stored(
         weights=weights,
         latent_size=config.get("sample_size", 32),  # the defaults are diffusers' own
@@ -153,7 +161,7 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
 def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> DiTSizes:
     def rows(key: str) -> int:
         if key not in stored.weights or stored.weights[key].ndim < 2:
-            raise _not_a_dit(path, f"it lacks the counterpart of {key}")
+            raise _not_a_dit(path, f"it lacks {stored.spell(key)}")
         return len(stored.weights[key])
 
     width = rows("pos_embed.proj.weight")
@@ -190,10 +198,14 @@ def _heads(width: int, asked: int | None, stated: int | None, path: Path) -> int
 def _names(names: Mapping[str, str] | list[str] | None, count: int) -> list[str] | None:
     if isinstance(names, Mapping):
         return [names.get(str(number), str(number)) for number in range(count)]
-    return names if names is not None and len(names) == count else None
+    if names is not None and len(names) != count:
+        warnings.warn(f"Left out {len(names)} class names, for {count} classes.", stacklevel=3)
+        return None
+    return names
 
 
-def _check_fit(model: DiTTransformer2DModel, weights: Weights, path: Path) -> None:
+def _check_fit(model: DiTTransformer2DModel, stored: _Stored, path: Path) -> None:
+    weights = stored.weights
     expected = {name: parameter.shape for name, parameter in model.named_parameters()}
     found = {name: tensor.shape for name, tensor in weights.items()}
     problems = {
@@ -203,8 +215,8 @@ def _check_fit(model: DiTTransformer2DModel, weights: Weights, path: Path) -> No
         "has no floats in": {k for k, v in weights.items() if not v.is_floating_point()},
     }
     for problem, keys in problems.items():
-        if keys:
-            raise _not_a_dit(path, f"it {problem} {min(keys)} ({len(keys)} such in all)")
+        if spelt := {*map(stored.spell, keys)}:
+            raise _not_a_dit(path, f"it {problem} {min(spelt)} ({len(spelt)} such in all)")
 
 
 def _use_positions(model: DiTTransformer2DModel, table: torch.Tensor | None, path: Path) -> None:

@@ -1,9 +1,11 @@
 """Sample latents from a DiT with classifier-free guidance."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from diffusers import DiTTransformer2DModel
 
@@ -88,6 +90,12 @@ def sample_steps(
     learns_variance = (model.config.out_channels or channels) == 2 * channels
     visited, update = make_sampler(sampler, steps, generator, learns_variance)
     signal = alpha_bars().tolist()
+    if scale != 1 and (high <= 1 or not any(low <= t <= high for t in visited)):
+        warnings.warn(
+            f"guidance_interval={guidance_interval} leaves guidance off: it is in timesteps, and "
+            f"this run visits {visited[0]}, {visited[1]}, ... {visited[-1]}.",
+            stacklevel=2,
+        )
 
     def denoise() -> Iterator[Step]:  # nested, so that bad arguments fail at the call
         latents = torch.randn(len(wanted), channels, side, side, generator=generator)
@@ -120,6 +128,11 @@ def _interval(interval: Any) -> tuple[int, int]:
         low, high = interval
     except (TypeError, ValueError):
         raise ValueError(f"guidance_interval must be (low, high), not {interval!r}.") from None
+    if isinstance(high, float | np.floating) and 0 < high <= 1:
+        raise ValueError(
+            f"guidance_interval takes timesteps from 0 to 999, not fractions such as {interval!r}. "
+            "To guide the middle, pass (200, 800)."
+        )
     low = whole_number("The low end of guidance_interval", low, 0, TRAIN_STEPS - 1)
     return low, whole_number("The high end of guidance_interval", high, low, TRAIN_STEPS - 1)
 

@@ -1,21 +1,33 @@
 """A Flux pipeline's files: in a folder, in the cache, or still on the Hub."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import diffusers
 import huggingface_hub
+import torch
 from accelerate import init_empty_weights
-from diffusers import AutoencoderKL, FluxTransformer2DModel
 from transformers import AutoConfig, CLIPTextModel, T5EncoderModel
 
 from ditlab.common import _model_folder
 from ditlab.common._hub import explained, model_files
 from ditlab.common._model_folder import CONFIG, PIPELINE_INDEX
-from ditlab.common._weights import read_json
+from ditlab.common._weights import read_file, read_json
 
 MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
+_ENCODERS = {"text_encoder": CLIPTextModel, "text_encoder_2": T5EncoderModel}
+# A file of a whole CLIP or T5 also holds these, which an encoder has no use for.
+_OTHER_HALVES = (
+    "vision_model.",
+    "visual_projection.",
+    "text_projection.",
+    "logit_scale",
+    "lm_head.",
+)
 _WEIGHTS = (".safetensors", ".bin")
 _AGAIN = "Download or save the pipeline again."
 
@@ -32,34 +44,74 @@ def check_index(root: Path) -> None:
         )
 
 
-def weight_files(root: Path) -> list[Path]:
-    """Return all weight files, or raise FileNotFoundError for the first that is missing."""
-    return [file for name in MODELS for file in _model_folder.weight_files(root / name)]
+def weight_files(root: Path, models: Sequence[str]) -> list[Path]:
+    """Return these models' weight files, or raise FileNotFoundError if one is missing."""
+    return [file for name in models for file in _model_folder.weight_files(root / name)]
 
 
 def count_parameters(root: Path) -> list[int]:
-    """Count each model's parameters from its config alone."""
-    for name in MODELS:
-        if not (root / name / CONFIG).is_file():
-            raise FileNotFoundError(f"{root / name / CONFIG} is missing. {_AGAIN}")
+    """Count each model's parameters from its config alone, in the order of `MODELS`."""
+    return [empty_model(root / name).num_parameters() for name in MODELS]
+
+
+def empty_model(folder: Path) -> Any:
     with init_empty_weights():
-        models = [
-            FluxTransformer2DModel.from_config(read_json(root / "transformer" / CONFIG)),
-            AutoencoderKL.from_config(read_json(root / "vae" / CONFIG)),
-            CLIPTextModel(AutoConfig.from_pretrained(root / "text_encoder")),
-            T5EncoderModel(AutoConfig.from_pretrained(root / "text_encoder_2")),
-        ]
-    return [sum(parameter.numel() for parameter in model.parameters()) for model in models]
+        kind = _model_class(folder)
+        if folder.name in _ENCODERS:
+            return kind(AutoConfig.from_pretrained(folder))
+        return kind.from_config(read_json(folder / CONFIG))
 
 
-def from_hub(repo: str, before_weights: Callable[[Path], object]) -> Path:
-    """Return a whole copy of a pipeline. `before_weights` sees its configs first, and may raise."""
-    index = huggingface_hub.try_to_load_from_cache(repo, PIPELINE_INDEX)
+def load_model(folder: Path, dtype: torch.dtype) -> Any:
+    """The libraries only log weights that they drop or make up. Here that is an error."""
+    with explained_load(folder, _model_folder.weight_files(folder)):
+        kind = _model_class(folder)
+        model, report = kind.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
+    if extra := [key for key in report["unexpected_keys"] if not key.startswith(_OTHER_HALVES)]:
+        raise misfit(folder, f"also has {min(extra)}")
+    if report["missing_keys"]:
+        raise misfit(folder, f"lacks {min(report['missing_keys'])}")
+    return model
+
+
+def misfit(path: Path, problem: str) -> ValueError:
+    return ValueError(
+        f"{path} does not fit this Flux model: it {problem}. For scaled fp8, take a GGUF or "
+        "bfloat16 file instead. A LoRA goes to load_lora_weights; to save one into a pipeline, "
+        "call fuse_lora and unload_lora_weights first. Otherwise, check dev against schnell."
+    )
+
+
+@contextmanager
+def explained_load(folder: Path, files: Sequence[Path] = ()) -> Iterator[None]:
     try:
-        if isinstance(index, str) and weight_files(Path(index).parent):
+        yield
+    except Exception as error:  # each part's loader has its own kinds
+        for file in files:
+            read_file(file)  # whose errors name the cause
+        raise OSError(f"Could not load {folder} ({error}). {_AGAIN}") from error
+
+
+def _model_class(folder: Path) -> Any:
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder / CONFIG} is missing. {_AGAIN}")
+    if folder.name in _ENCODERS:
+        return _ENCODERS[folder.name]
+    name = read_json(folder / CONFIG).get("_class_name")
+    if name not in ("FluxTransformer2DModel", "AutoencoderKL", "AutoencoderTiny"):
+        raise ValueError(f"{folder} holds a {name}, which is no part of Flux.")
+    return getattr(diffusers, name)
+
+
+def from_hub(repo: str, models: Sequence[str], before_weights: Callable[[Path], object]) -> Path:
+    """Return a copy of a pipeline, with these models' weights.
+
+    `before_weights` sees the configs first, and may raise.
+    """
+    index = huggingface_hub.try_to_load_from_cache(repo, PIPELINE_INDEX)
+    with suppress(FileNotFoundError):  # an interrupted download goes on below
+        if isinstance(index, str) and weight_files(Path(index).parent, models):
             return Path(index).parent
-    except FileNotFoundError:
-        pass  # an interrupted download, which goes on below
 
     sizes, download = model_files(repo)
     if PIPELINE_INDEX not in sizes:
@@ -77,6 +129,7 @@ def from_hub(repo: str, before_weights: Callable[[Path], object]) -> Path:
         for name in sorted({*names} - {*weights}):
             download(name)
     before_weights(root)
+    weights = [name for name in weights if name.split("/")[0] in models]
     needed = sum(sizes[name] for name in weights if not (root / name).exists())
     if needed > (free := shutil.disk_usage(root).free):
         raise OSError(

@@ -1,9 +1,12 @@
 """Load the mini Flux, or a real one."""
 
+import functools
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
@@ -11,10 +14,10 @@ from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderM
 
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike, data_path
-from ditlab.common._hub import fetch, locate
-from ditlab.common._weights import read_file
-from ditlab.flux import _files
-from ditlab.flux._memory import plan
+from ditlab.common._hub import fetch, hub_model, locate
+from ditlab.common._model_folder import model_folder
+from ditlab.flux import _files, _transformer
+from ditlab.flux._memory import Plan, plan
 from ditlab.flux._pipeline import FluxPipeline, tidy_progress
 from ditlab.specs import MINI_FLUX_T5, SOURCES
 from ditlab.vae import load_vae
@@ -23,6 +26,7 @@ from ditlab.vae import load_vae
 def load_flux(
     source: PathLike = "mini",
     *,
+    transformer: FluxTransformer2DModel | PathLike | None = None,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> FluxPipeline:
@@ -30,31 +34,46 @@ def load_flux(
 
     Args:
         source: "mini", "dev", "schnell", a Hub id or a pipeline's folder.
-        device: by default the first there is of CUDA, MPS and CPU. What does not fit on a CUDA
-            GPU stays in RAM, and moves over as it is needed.
-        dtype: by default float32 for the mini. Others get bfloat16 where the device has it, and
-            otherwise float32 if that fits.
+        transformer: takes the place of the source's, which is then not downloaded. A model, a GGUF
+            file, a .safetensors file in Black Forest Labs' layout or diffusers', or a folder.
+        device: by default `pick_device`'s. What does not fit on a CUDA GPU stays in RAM, and moves
+            over as it is needed.
+        dtype: by default a given model's, or float32 for the mini. Others get bfloat16 where the
+            device has it, and otherwise float32 if that fits.
     """
     where, asked = pick_device(device), None if dtype is None else pick_dtype(dtype)
+    if isinstance(transformer, str | os.PathLike):
+        transformer = locate(transformer, SOURCES["flux"], lambda r: hub_model(r, "transformer"))
+    elif isinstance(transformer, FluxTransformer2DModel):
+        if asked not in (None, asked := transformer.dtype):
+            raise ValueError(f"This transformer is in {asked}. Cast it, or leave dtype out.")
+    elif transformer is not None:
+        kind = type(transformer).__name__
+        raise ValueError(f"transformer must be a FluxTransformer2DModel or a path, not a {kind}.")
+    names = [name for name in _files.MODELS if name != "transformer" or transformer is None]
 
-    def check_room(configs: Path) -> None:
-        plan(_files.count_parameters(configs), where, asked)
+    @functools.cache
+    def plan_for(root: Path) -> Plan:
+        counts, quantised = _files.count_parameters(root), _transformer.quantised_bytes(transformer)
+        return plan(counts[1:] if quantised else counts, where, asked, quantised)
 
-    root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, check_room))
+    root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, names, plan_for))
     with _no_side_effects():
         if root.resolve() == data_path("mini_flux"):
-            return tidy_progress(_load_mini(root, asked or torch.float32).to(where))
-        _files.check_index(root)
-        files = _files.weight_files(root)
-        chosen, offload = plan(_files.count_parameters(root), where, asked)
-        if chosen == torch.float16:
-            warnings.warn("Flux can overflow in float16. Leave dtype out to be safe.", stacklevel=2)
-        try:
-            pipe = FluxPipeline.from_pretrained(root, torch_dtype=chosen)
-        except Exception as error:  # each part's loader has its own kinds
-            for file in files:
-                read_file(file)  # whose errors name the cause
-            raise OSError(f"Could not load {root} ({error}). Download or save it again.") from error
+            chosen, offload = asked or torch.float32, "none"
+            model = _load_transformer(transformer or root, root, chosen)
+            pipe = FluxPipeline(transformer=model, **_mini_parts(root, chosen))
+        else:
+            _files.check_index(root)
+            _files.weight_files(root, names)
+            chosen, offload = plan_for(root)
+            if chosen == torch.float16:
+                notice = "Flux can overflow in float16. Leave dtype out to be safe."
+                warnings.warn(notice, stacklevel=2)
+            models = {"transformer": _load_transformer(transformer or root, root, chosen)}
+            models |= {name: _files.load_model(root / name, chosen) for name in _files.MODELS[1:]}
+            with _files.explained_load(root):
+                pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=chosen)
     if offload == "model":
         pipe.enable_model_cpu_offload(device=where)
     elif offload == "sequential":
@@ -62,6 +81,15 @@ def load_flux(
     else:
         pipe.to(where)
     return tidy_progress(pipe)
+
+
+def _load_transformer(given: Any, root: Path, dtype: torch.dtype) -> FluxTransformer2DModel:
+    if isinstance(given, Path) and given.is_file():
+        return _transformer.from_file(given, root / "transformer", dtype)
+    if isinstance(given, Path):
+        given = _files.load_model(model_folder(given, "transformer"), dtype)
+    _transformer.check_interface(given, root / "transformer")
+    return given
 
 
 @contextmanager
@@ -76,19 +104,15 @@ def _no_side_effects() -> Iterator[None]:
         torch.set_rng_state(state)
 
 
-def _load_mini(root: Path, dtype: torch.dtype) -> FluxPipeline:
-    t5 = fetch(
-        MINI_FLUX_T5,
-        ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"],
-    )
-    vae = load_vae("ema", device="cpu", dtype=dtype)
+def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    t5, vae = fetch(MINI_FLUX_T5, files), load_vae("ema", device="cpu", dtype=dtype)
     vae.register_to_config(shift_factor=0.0)  # FluxPipeline adds it, and this VAE has None
-    return FluxPipeline(
-        scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
-        vae=vae,
-        text_encoder=CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
-        tokenizer=CLIPTokenizer.from_pretrained(root / "tokenizer"),
-        text_encoder_2=T5EncoderModel.from_pretrained(t5, dtype=dtype),
-        tokenizer_2=AutoTokenizer.from_pretrained(t5),
-        transformer=FluxTransformer2DModel.from_pretrained(root / "transformer", torch_dtype=dtype),
-    )
+    return {
+        "scheduler": FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
+        "vae": vae,
+        "text_encoder": CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
+        "tokenizer": CLIPTokenizer.from_pretrained(root / "tokenizer"),
+        "text_encoder_2": T5EncoderModel.from_pretrained(t5, dtype=dtype),
+        "tokenizer_2": AutoTokenizer.from_pretrained(t5),
+    }

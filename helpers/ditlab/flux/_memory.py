@@ -26,8 +26,10 @@ def host_memory() -> float:
     return total
 
 
-def plan(parameters: list[int], device: torch.device, dtype: torch.dtype | None) -> Plan:
-    """Choose for models with these parameter counts, or raise OSError if nothing fits.
+def plan(
+    parameters: list[int], device: torch.device, dtype: torch.dtype | None, quantised_bytes: int = 0
+) -> Plan:
+    """Choose for models with these parameter counts, and perhaps a quantised one, or raise OSError.
 
     float16 is never chosen, since Flux overflows in it. A GPU without bfloat16, such as a T4,
     gets float32 if there is room, and otherwise bfloat16, which it emulates slowly.
@@ -39,13 +41,22 @@ def plan(parameters: list[int], device: torch.device, dtype: torch.dtype | None)
     )
     free = torch.cuda.mem_get_info(device)[0] - _HEADROOM if is_cuda else 0
     for choice in choices:
-        total, largest = sum(parameters) * choice.itemsize, max(parameters) * choice.itemsize
+        sizes = [quantised_bytes, *(count * choice.itemsize for count in parameters)]
+        total, largest = sum(sizes), max(sizes)
         if is_cuda and total <= free:
             return Plan(choice, "none")
-        if total * 1.1 <= host_memory():
-            return Plan(
-                choice, "none" if not is_cuda else "model" if largest <= free else "sequential"
-            )
+        if total * 1.1 > host_memory():
+            continue
+        if not is_cuda or largest <= free:
+            return Plan(choice, "model" if is_cuda else "none")
+        if not quantised_bytes:  # quantised weights cannot be moved layer by layer
+            return Plan(choice, "sequential")
+    if total * 1.1 <= host_memory():
+        raise OSError(
+            f"With this quantised transformer, the GPU needs {(largest + _HEADROOM) / _GB:.1f} GB "
+            f"free, and has {(free + _HEADROOM) / _GB:.1f}. Take a smaller file, such as Q4_K_S, "
+            "or leave transformer out to run the plain one layer by layer."
+        )
     raise OSError(
         f"This model needs {total * 1.1 / _GB:.0f} GB of RAM in {choice}, or a GPU with "
         f"{(total + _HEADROOM) / _GB:.0f} GB free, and this machine has {host_memory() / _GB:.0f} "

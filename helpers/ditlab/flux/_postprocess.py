@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
 from ditlab.common._hub import explained
 
@@ -34,8 +35,9 @@ class ContentFilter:
         if not callable(classifier):
             from transformers import pipeline
 
+            device = pick_device()
             with explained(str(classifier)):
-                classifier = pipeline("image-classification", model=str(classifier))
+                classifier = pipeline("image-classification", model=str(classifier), device=device)
         config = getattr(getattr(classifier, "model", None), "config", None)
         # A transformers pipeline reports only its five best classes, unless asked for all.
         self._options = {"top_k": config.num_labels} if config else {}

@@ -11,13 +11,23 @@ except (ImportError, AttributeError) as error:
         "or `pip install 'torch<2.13' torchax jax flatbuffers`."
     ) from error
 
+from ditlab.common._devices import jax_device
 from ditlab.jaxport._abstract import compile_abstractly
 from ditlab.jaxport._bridge import as_function
 from ditlab.jaxport._export import export
 from ditlab.jaxport._flux import JaxFlux, to_jax
-from ditlab.jaxport._sharding import partition_spec
+from ditlab.jaxport._sharding import partition_spec, sharded_share
 
-__all__ = ["JaxFlux", "as_function", "compile_abstractly", "export", "partition_spec", "to_jax"]
+__all__ = [
+    "JaxFlux",
+    "as_function",
+    "compile_abstractly",
+    "export",
+    "jax_device",
+    "partition_spec",
+    "sharded_share",
+    "to_jax",
+]
 
 # torchax 0.0.13 declares itself a working torch accelerator, and then every torch.compile fails in
 # asking it for a stream. torchax itself never reads this flag.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torchax.view
+from torch.overrides import TorchFunctionMode
 from torchax import interop
 
 type Arrays = dict[str, Any]
+
+_ON_JAX = (torchax.tensor.Tensor, torchax.view.View)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -41,7 +46,8 @@ def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
     skeleton = copy.deepcopy(module, hollow).eval()
 
     def call(weights: Any, args: Any, kwargs: Any, pick: str | None) -> torch.Tensor:
-        output = torch.func.functional_call(skeleton, weights, args, kwargs)
+        with _ConstantsToJax():
+            output = torch.func.functional_call(skeleton, weights, args, kwargs)
         return getattr(output, pick) if pick else output if torch.is_tensor(output) else output[0]
 
     def apply(weights: Arrays, *args: Any, pick: str | None = None, **kwargs: Any) -> jax.Array:
@@ -52,6 +58,40 @@ def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
             return interop.call_torch(functools.partial(call, pick=pick), *inputs)
 
     return {name: _array(tensor) for name, tensor in tensors.items()}, apply
+
+
+class _ConstantsToJax(TorchFunctionMode):
+    """Move a CPU tensor made in `forward`, such as an index, to JAX as it meets a JAX one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = _leaves([*args, *(kwargs or {}).values()])
+        if not any(map(_is_constant, leaves)) or not any(isinstance(x, _ON_JAX) for x in leaves):
+            return func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if args and _is_constant(args[0]) and re.fullmatch(r".*[^_]_|__setitem__", name):
+            raise ValueError(
+                f"This module writes ({name}) into a tensor that it made on the CPU, which JAX "
+                "cannot follow. Make that tensor with device=x.device."
+            )
+        return func(*_moved(args), **{key: _moved(one) for key, one in (kwargs or {}).items()})
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [x for one in value for x in _leaves(one)] if type(value) in (list, tuple) else [value]
+
+
+def _is_constant(value: Any) -> bool:
+    """A scalar is left as it is, since torch lets those mix with any device."""
+    return type(value) is torch.Tensor and value.is_cpu and value.ndim > 0
+
+
+def _moved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_moved, value))
+    if not _is_constant(value):
+        return value
+    with jax.ensure_compile_time_eval():  # a mask's values must be known while tracing
+        return interop.torch_view(jnp.asarray(_array(value)))
 
 
 def precision_of(weights: Arrays) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
+from ditlab.common._devices import jax_platform
 from ditlab.common._files import PathLike
 from ditlab.deploy import _bundle
 from ditlab.flux._inputs import STEP, check_size, notice_size
@@ -25,7 +26,7 @@ _SCHEDULE = (
     *("base_image_seq_len", "max_image_seq_len"),
 )
 _OTHER_SCHEDULES = (
-    *("invert_sigmas", "shift_terminal", "stochastic_sampling"),
+    *("invert_sigmas", "shift_terminal"),
     *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
 )
 _RUNS_ON = ("flatbuffers", "jax", "jaxlib", "numpy", "pillow", "safetensors", "tokenizers")
@@ -51,18 +52,19 @@ def export(
     if isinstance(platforms, str) or not set(platforms or ()) <= set(_PLATFORMS):
         raise ValueError(f"platforms must be a list of some of {_PLATFORMS}, not {platforms!r}.")
     config = pipe.scheduler.config
-    is_euler = isinstance(pipe.scheduler, diffusers.FlowMatchEulerDiscreteScheduler)
-    if (
-        not is_euler
-        or any(map(config.get, _OTHER_SCHEDULES))
-        or config.time_shift_type != "exponential"
-    ):
-        raise ValueError("A bundle holds only Flux's own shifted Euler schedule. Restore that one.")
+    odd = [key for key in _OTHER_SCHEDULES if config.get(key)]
+    odd += ["time_shift_type"] * (config.time_shift_type != "exponential")
+    if odd:
+        raise ValueError(
+            f"A bundle holds only Flux's own shifted Euler schedule, not one with {odd[0]}="
+            f"{config[odd[0]]!r}. Restore the pipeline's own scheduler."
+        )
+    platforms = list(platforms or [jax_platform()])
     lengths = {"clip": pipe.tokenizer.model_max_length, "t5": stages.settings.text_tokens}
     weights = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), stages.weights)
     manifest = {
         "jax": jax.__version__,
-        "platforms": list(platforms or [jax.export.default_export_platform()]),
+        "platforms": platforms,
         "sizes": wanted,
         "latent_channels": stages.channels,
         "settings": asdict(stages.settings),
@@ -74,7 +76,7 @@ def export(
 
         def write(name: str, stage: Any, models: Sequence[str], *inputs: Any) -> Any:
             used = {model: weights[model] for model in models}
-            exported = jax.export.export(jax.jit(stage), platforms=platforms or None)(used, *inputs)
+            exported = jax.export.export(jax.jit(stage), platforms=platforms)(used, *inputs)
             (draft / f"{name}.jaxexport").write_bytes(exported.serialize())
             return [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in exported.out_avals]
 

@@ -1,6 +1,8 @@
 """A Flux pipeline whose four models run on JAX."""
 
 import copy
+import functools
+import warnings
 from typing import Any
 
 import diffusers
@@ -13,11 +15,12 @@ from diffusers.utils.torch_utils import randn_tensor
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ditlab.common._checks import whole_number
+from ditlab.common._devices import jax_device
 from ditlab.flux._inputs import STEP, check_finite, pack, prompt_list, resolve, to_pictures
 from ditlab.flux._pipeline import notice_prompts
 from ditlab.jaxport._bridge import Arrays, to_numpy, to_torch
 from ditlab.jaxport._flux_stages import Stages
-from ditlab.jaxport._sharding import checked_mesh, partition_spec, place
+from ditlab.jaxport._sharding import checked_mesh, partition_spec, place, sharded_share
 
 _MOST_STEPS = 1000
 _OUTPUT_TYPES = ("pil", "np", "pt", "latent")
@@ -38,6 +41,7 @@ class JaxFlux:
 
     Attributes:
         weights: the JAX arrays, by model ("clip", "t5", "transformer", "vae") and by torch name.
+        sharded_share: for each model, the share of its bytes that is split over the devices.
     """
 
     def __init__(self, pipe: diffusers.FluxPipeline, mesh: Mesh | None = None) -> None:
@@ -45,7 +49,7 @@ class JaxFlux:
         self._tokenizers = pipe.tokenizer, pipe.tokenizer_2
         self._scheduler, self._dtype = copy.deepcopy(pipe.scheduler), pipe.transformer.dtype
         if mesh is None:
-            mesh = Mesh(np.array([jax.local_devices()[:1]]), ("data", "model"))
+            mesh = Mesh(np.array([[jax_device()]]), ("data", "model"))
         self._mesh = checked_mesh(mesh, pipe.transformer.config.num_attention_heads)
         self.weights = {
             model: {
@@ -57,12 +61,31 @@ class JaxFlux:
             for model, arrays in stages.weights.items()
             for is_large in [model in ("transformer", "t5")]
         }
+        self.sharded_share = {
+            model: sharded_share(arrays, functools.partial(_spec_in, arrays))
+            for model, arrays in self.weights.items()
+        }
+        self._notice_copied_matrices()
         stages.weights = {}  # they would keep the torch pipeline's memory alive
         whole = NamedSharding(self._mesh, PartitionSpec())  # so that every host can read results
         self._embed, self._denoise, self._decode = (
             jax.jit(stage, out_shardings=whole)
             for stage in (stages.embed, self._loop, stages.decode)
         )
+
+    def _notice_copied_matrices(self) -> None:
+        copied = [
+            name
+            for name, array in self.weights["transformer"].items()
+            if "blocks." in name and ".lora_" not in name and array.ndim == 2
+            if array.is_fully_replicated
+        ]
+        if copied and self._mesh.shape["model"] > 1:
+            warnings.warn(
+                f"Only {self.sharded_share['transformer']:.0%} of the transformer is sharded. "
+                f"Every device holds all of {copied[0]}, and of {len(copied) - 1} such matrices.",
+                stacklevel=4,
+            )
 
     def _loop(
         self, weights: Arrays, latents: Any, text: Any, sigmas: Any, steps: Any, guidance: Any
@@ -164,3 +187,7 @@ class JaxFlux:
         sigmas = np.linspace(1, 1 / steps, steps) if sigmas is None else sigmas
         scheduler.set_timesteps(sigmas=sigmas, mu=mu)
         return np.pad(scheduler.sigmas.numpy(), (0, _MOST_STEPS - steps))
+
+
+def _spec_in(arrays: Arrays, name: str) -> PartitionSpec:
+    return PartitionSpec() if arrays[name].is_fully_replicated else arrays[name].sharding.spec

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ditlab.flux._inputs import STEP
 from ditlab.flux._pipeline import settings_of
 from ditlab.jaxport import _vae
 from ditlab.jaxport._bridge import Arrays, as_function, precision_of
+from ditlab.jaxport._support import check_portable
 
 
 class Stages:
@@ -19,25 +19,19 @@ class Stages:
 
     def __init__(self, pipe: diffusers.FluxPipeline) -> None:
         self.settings = settings_of(pipe)
-        if any(hasattr(part, "_hf_hook") for part in pipe.components.values()):
-            raise ValueError(
-                "This pipeline is offloaded. Load it with load_flux(..., device='cpu')."
-            )
-        if getattr(pipe, "token_range", None):
-            raise ValueError("This pipeline is compiled for torch. Pass the one it was made from.")
-        if 2 * pipe.vae_scale_factor != STEP:
-            raise ValueError(f"Flux's VAE shrinks by 8, and this one by {pipe.vae_scale_factor}.")
+        check_portable(pipe)
         # Without the VAE's encoder, which is never used.
-        parts = {"post_quant_conv": pipe.vae.post_quant_conv, "decoder": pipe.vae.decoder}
+        parts = {name: getattr(pipe.vae, name, None) for name in ("post_quant_conv", "decoder")}
         decoder = torch.nn.Sequential(OrderedDict(item for item in parts.items() if item[1]))
         modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2, "vae": decoder}
         self.weights: dict[str, Arrays] = {}
         self._apply = {}
         for name, module in (modules | {"transformer": pipe.transformer}).items():
             self.weights[name], self._apply[name] = as_function(module)
-        self.dtype = self.weights["transformer"]["x_embedder.weight"].dtype
+        self.dtype = next(iter(self.weights["transformer"].values())).dtype
+        self._is_plain_vae = _vae.is_plain(pipe.vae)
         self.channels = pipe.transformer.config.in_channels // 4
-        self._guided, self._vae = pipe.transformer.config.guidance_embeds, pipe.vae.config
+        self._guided, self._vae_config = pipe.transformer.config.guidance_embeds, pipe.vae.config
 
     def embed(self, weights: Arrays, clip_ids: jax.Array, t5_ids: jax.Array) -> list[jax.Array]:
         """Token ids (n, length) -> T5's states (n, length, width) and CLIP's vector (n, width)."""
@@ -74,11 +68,11 @@ class Stages:
         # (n, rows, columns, channels, y, x) -> (n, rows, y, columns, x, channels)
         grid = jnp.einsum("nrckyx->nrycxk", latents.reshape(count, rows, columns, -1, 2, 2))
         grid = grid.reshape(count, 2 * rows, 2 * columns, -1)
-        grid = grid / self._vae.scaling_factor + (self._vae.shift_factor or 0)
-        grid = grid.astype(weights["vae"]["decoder.conv_in.weight"].dtype)
-        if _vae.is_plain(self._vae):
+        grid = grid / self._vae_config.scaling_factor + (self._vae_config.shift_factor or 0)
+        grid = grid.astype(next(iter(weights["vae"].values())).dtype)
+        if self._is_plain_vae:
             with precision_of(weights["vae"]):
-                pixels = _vae.decode(weights["vae"], grid, self._vae)
+                pixels = _vae.decode(weights["vae"], grid, self._vae_config)
         else:
             pixels = self._apply["vae"](weights["vae"], jnp.moveaxis(grid, 3, 1))
             pixels = jnp.moveaxis(pixels, 1, 3)

@@ -1,5 +1,6 @@
 """How Flux's weights are split over the "model" axis of a mesh. Notebook 09 gives the reasons."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,13 +25,28 @@ _BY_INPUT = {
 
 
 def partition_spec(name: str) -> PartitionSpec:
-    """Return how to split the weight of this name, in Flux's transformer or in T5."""
-    layer, _, kind = name.rpartition(".")
-    if any(map(layer.endswith, _BY_OUTPUT.values())):
+    """Return how to split the weight of this name, in Flux's transformer or in T5.
+
+    Any other name is copied to every device. For another model, check `sharded_share`.
+    """
+    layer, _, kind = name.replace(".base_layer.", ".").rpartition(".")
+    # A LoRA is B @ A. B has the layer's outputs and A its inputs, so only one of them is split.
+    layer, _, lora = layer.partition(".lora_")
+    if any(map(layer.endswith, _BY_OUTPUT.values())) and lora[:1] in ("", "B"):
         return PartitionSpec("model")
-    if any(map(layer.endswith, _BY_INPUT.values())) and kind == "weight":
+    if any(map(layer.endswith, _BY_INPUT.values())) and lora[:1] in ("", "A") and kind == "weight":
         return PartitionSpec(None, "model")
     return PartitionSpec()
+
+
+def sharded_share(
+    weights: Mapping[str, Any], rules: Callable[[str], PartitionSpec] = partition_spec
+) -> float:
+    """Return the share of the weights' bytes, from 0 to 1, that `rules` split over devices."""
+    sizes = {name: array.size * array.dtype.itemsize for name, array in weights.items()}
+    return sum(size for name, size in sizes.items() if any(rules(name))) / (
+        sum(sizes.values()) or 1
+    )
 
 
 def checked_mesh(mesh: Any, heads: int) -> Mesh:

@@ -9,19 +9,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from diffusers import AutoencoderKL
 
+from ditlab.common._kernels import has_hooks
 from ditlab.jaxport._bridge import Arrays
 
 # After doubling, an even pixel's 3 taps fall on 2 source pixels as (0, 1+2), an odd one's (0+1, 2).
 _FOLD = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
 
 
-def is_plain(config: Any) -> bool:
-    """Say whether a VAE is built as Stable Diffusion's and Flux's are."""
-    kinds = set(config.up_block_types)
-    return (
-        kinds == {"UpDecoderBlock2D"} and config.act_fn == "silu" and config.mid_block_add_attention
+def is_plain(vae: Any) -> bool:
+    """Say whether a VAE is built as Stable Diffusion's and Flux's are, and is still unaltered."""
+    if type(vae) is not AutoencoderKL or set(vae.config.up_block_types) != {"UpDecoderBlock2D"}:
+        return False
+    is_altered = any(
+        hasattr(part, "base_layer")
+        or getattr(part, "padding_mode", "zeros") != "zeros"
+        or has_hooks(part)
+        for part in vae.modules()
     )
+    return vae.config.act_fn == "silu" and vae.config.mid_block_add_attention and not is_altered
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, padding: Any = "SAME") -> jax.Array:

@@ -1,44 +1,62 @@
 """Count the floating-point operations in matmuls, convolutions and attention."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from ditlab.common._kernels import TorchDispatchMode, decomposition
 
-aten = torch.ops.aten
+def _linear(x: torch.Tensor, *_: Any, out_val: torch.Tensor, **__: Any) -> int:
+    """Inputs (..., k) to outputs (..., n), however the weight is packed."""
+    return 2 * x.shape[-1] * out_val.numel()
 
-# What torch 2.12's own formulas leave out. A multiply-add counts as 2.
-_FORMULAS: dict[Any, Callable[..., int]] = {
-    **flop_registry,
-    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: (
+
+def _add_matmul(_: Any, a: torch.Tensor, b: torch.Tensor, *__: Any, **___: Any) -> int:
+    return 2 * a.numel() * (b.shape[-1] if b.ndim > 1 else 1)
+
+
+def _convolution(_: Any, weight: torch.Tensor, *__: Any, out_val: torch.Tensor, **___: Any) -> int:
+    return 2 * out_val.numel() * weight.shape[1:].numel()
+
+
+_LINEAR = """
+    aten.mv aten.dot aten.vdot aten._int_mm aten._weight_int8pack_mm aten._weight_int4pack_mm
+    aten._weight_int4pack_mm_for_cpu aten.mkldnn_linear mkldnn._linear_pointwise mkl._mkl_linear
+    onednn.qlinear_pointwise quantized.linear quantized.linear_relu quantized.linear_dynamic
+    quantized.linear_dynamic_fp16 quantized.linear_relu_dynamic ditlab.prepacked ditlab.linear
+""".split()  # noqa: SIM905
+
+# torch 2.12's own formulas, and what they leave out. A multiply-add counts as 2.
+_FORMULAS: dict[str, Callable[..., int]] = {
+    **{str(op): formula for op, formula in flop_registry.items()},
+    **dict.fromkeys(_LINEAR, _linear),
+    **dict.fromkeys(["aten.addmv", "aten.addbmm", "aten._addmm_activation"], _add_matmul),
+    **dict.fromkeys(["aten.mkldnn_convolution", "mkldnn._convolution_pointwise"], _convolution),
+    "aten._scaled_dot_product_flash_attention_for_cpu": lambda q, k, v, *_, **__: (
         2 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     ),
-    aten.dot: lambda a, *_, **__: 2 * a.numel(),
-    aten.mv: lambda a, *_, **__: 2 * a.numel(),
-    aten.addmv: lambda _, a, *__, **___: 2 * a.numel(),
-    aten.mkldnn_rnn_layer: lambda x, w_in, w_hidden, *_, **__: (
+    "aten.mkldnn_rnn_layer": lambda x, w_in, w_hidden, *_, **__: (
         2 * x.shape[:-1].numel() * (w_in.numel() + w_hidden.numel())
     ),
 }
+# An op without a formula may be heavy if it has such a name, or comes from an extension.
+_HEAVY_WORDS = (
+    r"\w*mm|matmul|\w*linear|conv(\dd|olution)?|attention|transformer|rnn|lstm|gru|.?dist"
+)
+_OWN = ("aten", "prim", "prims", "profiler", "quantized")
 
 
-class FlopCount(TorchDispatchMode):
-    """Adds up, in `total`, the work of the kernels that run inside its block."""
+def count(op: Any, args: Any, kwargs: Any, result: Any) -> int | None:
+    """Return a kernel's FLOPs: 0 for a light one, and None for an unknown one that may be heavy."""
+    formula = _formula(op)
+    return formula(*args, **kwargs, out_val=result) if formula else None
 
-    total = 0
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # In inference mode, `linear` and its like arrive whole.
-        if simpler := decomposition(func):
-            with self:
-                return simpler(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if formula := _FORMULAS.get(func.overloadpacket):
-            self.total += formula(*args, **kwargs, out_val=result)
-        return result
+@functools.cache
+def _formula(op: Any) -> Callable[..., Any] | None:
+    name = str(op.overloadpacket).removesuffix("_")  # in place, it does the same work
+    is_heavy = any(re.fullmatch(_HEAVY_WORDS, word) for word in re.split("[._]", name))
+    return _FORMULAS.get(name, None if is_heavy or op.namespace not in _OWN else lambda *_, **__: 0)

@@ -11,7 +11,7 @@ class Paths:
     """Names a module by way of its caller, so that a shared one is named for each place of use."""
 
     def __init__(self, fn: Any) -> None:
-        roots = _roots(fn)
+        self.roots = roots = _roots(fn)
         self._callers = [(root, name if len(roots) > 1 else "") for root, name in roots.items()]
         self._inside = functools.cache(lambda parent: {m: n for n, m in parent.named_modules()})
 

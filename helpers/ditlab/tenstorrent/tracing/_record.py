@@ -16,8 +16,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ditlab.tenstorrent.tracing._flops import FlopCount
+from ditlab.common._kernels import TorchDispatchMode, decomposition, written_by
+from ditlab.tenstorrent.tracing import _flops
 from ditlab.tenstorrent.tracing._names import Paths
+from ditlab.tenstorrent.tracing._state import Snapshot
 
 # These return no tensor, but they compute, and on a card they wait for the device.
 _READS = {"item", "tolist", "numpy", "bool", "int", "float", "index", "equal", "allclose"}
@@ -71,10 +73,11 @@ class Recorder(TorchFunctionMode):
     def __init__(self, ttnn: Any, fn: Callable[..., Any]) -> None:
         super().__init__()
         self.ops: list[Op] = []
+        self.uncounted: set[str] = set()
         self._ttnn, self._tracer, self._fn, self._paths = ttnn, ttnn.torch_tracer, fn, Paths(fn)
         self._path, self._placeholders = "", WeakIdKeyDictionary()  # of the module that is running
         self._thread, self._listening = threading.get_ident(), False
-        self._buffers: dict[torch.Tensor, torch.Tensor] = {}
+        self._snapshot, self._kernels = Snapshot(), _Kernels(self)
 
     def run(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Return the function's result, and ttnn's node operation for the whole call."""
@@ -82,22 +85,30 @@ class Recorder(TorchFunctionMode):
         factories = {name: getattr(torch, name) for name in tracer.TORCH_CREATION_OPERATION_NAMES}
         if tracer.is_tracing_enabled():
             raise ValueError("A ttnn trace is already running. Call trace outside of it.")
+        args, kwargs = self._plain(args), self._plain(kwargs)
+        for root in self._paths.roots:
+            self._snapshot.add(root)
         try:
-            with self._ttnn.manage_config("enable_fast_runtime_mode", False):  # noqa: SIM117
-                with self._ttnn.tracer.trace(), torch.no_grad(), self:
-                    # ttnn has just replaced these, and would record them a second time.
-                    vars(torch).update(factories)
-                    torch.nn.Module.__call__ = functools.partialmethod(  # type: ignore[method-assign, assignment]
-                        lambda module, /, *a, **k: self._call_module(module_call, module, a, k)
-                    )
-                    result = self._enclose(self._fn, "", "", args, kwargs)
-                    top = tracer.GRAPH_STACK[0]
-                    return result, top.nodes[max(top)]["operation"]
+            with (
+                self._ttnn.manage_config("enable_fast_runtime_mode", False),
+                torch.compiler.set_stance("force_eager"),
+                self._ttnn.tracer.trace(),
+                torch.no_grad(),
+                self,
+                self._kernels,
+            ):
+                # ttnn has just replaced these, and would record them a second time.
+                vars(torch).update(factories)
+                torch.nn.Module.__call__ = functools.partialmethod(  # type: ignore[method-assign, assignment]
+                    lambda module, /, *a, **k: self._call_module(module_call, module, a, k)
+                )
+                result = self._enclose(self._fn, "", "", args, kwargs)
+                top = tracer.GRAPH_STACK[0]
+                return self._plain(result), top.nodes[max(top)]["operation"]
         finally:
             vars(torch).update(factories)
             torch.nn.Module.__call__ = module_call  # type: ignore[method-assign]
-            for buffer, before in self._buffers.items():
-                buffer.data.copy_(before)
+            self._snapshot.restore()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -105,17 +116,20 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self._listening:
             return func(*args, **kwargs)
-        inputs = [*tensors_in([args, kwargs])]
-        input_shapes = [tuple(tensor.shape) for tensor in inputs]
         with self._listen(False):
-            with FlopCount() as flops:
-                result = func(*args, **kwargs)
+            args, kwargs, self._kernels.flops = self._plain(args), self._plain(kwargs), 0
+            inputs = [*tensors_in([args, kwargs])]
+            input_shapes = [tuple(tensor.shape) for tensor in inputs]
+            result = func(*args, **kwargs)
+            func = getattr(func, "overloadpacket", func)  # a kernel that TorchScript called
             name = (func.__self__ if func.__name__ == "__get__" else func).__name__
             name = name[2:-2] if name.startswith("__") else name
             outputs = inputs[:1] if name == "setitem" else [*tensors_in(result)]
             if outputs or name in _READS:
                 shapes = [tuple(tensor.shape) for tensor in outputs]
-                self.ops.append(op := Op(name, self._path, input_shapes, shapes, flops.total))
+                self.ops.append(
+                    op := Op(name, self._path, input_shapes, shapes, self._kernels.flops)
+                )
                 placeholders = self._tracer.TracedTorchTensor.__torch_function__(
                     op, (), [self._placeholder(tensor) for tensor in inputs]
                 )
@@ -126,10 +140,8 @@ class Recorder(TorchFunctionMode):
         body = functools.partial(call, module)
         if threading.get_ident() != self._thread or not self._listening:
             return body(*args, **kwargs)
-        if module.training:  # batch norm would learn from the traced batch
-            with self._listen(False):
-                for buffer in module.buffers(recurse=False):
-                    self._buffers.setdefault(buffer, buffer.clone())
+        with self._listen(False):
+            self._snapshot.add(module)
         try:
             return self._enclose(
                 body, type(module).__name__, self._paths.enter(module), args, kwargs
@@ -166,6 +178,14 @@ class Recorder(TorchFunctionMode):
             self._placeholders[tensor] = self._tracer.create_input_tensor(empty)
         return self._placeholders[tensor]
 
+    def _plain(self, value: Any) -> Any:
+        """Unwrap the tensors of an earlier `ttnn.tracer.trace()`, which would spread to results."""
+        if isinstance(value, self._tracer.TracedTorchTensor):
+            return torch.Tensor.as_subclass(value, torch.Tensor)
+        if type(value) is dict:
+            return {key: self._plain(item) for key, item in value.items()}
+        return type(value)(map(self._plain, value)) if type(value) in (list, tuple) else value
+
     @contextmanager
     def _listen(self, listening: bool) -> Iterator[None]:
         before, self._listening = self._listening, listening
@@ -173,3 +193,29 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self._listening = before
+
+
+class _Kernels(TorchDispatchMode):
+    """Sees the kernels beneath each torch function, and adds their work to `flops`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.flops, self._recorder = 0, recorder
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        if recorder._listening:  # TorchScript and C++ call kernels with no torch function around
+            with self:
+                return recorder.__torch_function__(func, types, args, kwargs)
+        if simpler := decomposition(func):  # in inference mode, `linear` and its like arrive whole
+            with self:
+                return simpler(*args, **kwargs)
+        for target in written_by(func, args):
+            recorder._snapshot.before_writing(target)
+        result = func(*args, **kwargs)
+        if (flops := _flops.count(func, args, kwargs, result)) is None:
+            recorder.uncounted.add(str(func.overloadpacket))
+        self.flops += flops or 0
+        return result

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,11 +23,13 @@ class Trace:
         ops: a row for each torch op, in the order they ran: `op`, `module`, `input_shapes`,
             `output_shapes` and `flops`. FLOPs are those of matmuls, convolutions and
             attention, with a multiply-add as 2.
+        uncounted: the kernels that may be heavy, and whose FLOPs are not known and count as 0.
     """
 
     output: Any
     ops: pd.DataFrame
     _root: Any
+    uncounted: tuple[str, ...] = ()
 
     def svg(self, max_depth: int = 2, *, module: str = "") -> str:
         """Return the graph as SVG text, with modules opened down to `max_depth` levels.
@@ -42,7 +45,8 @@ class Trace:
         )
 
     def __repr__(self) -> str:
-        return f"<Trace of {len(self.ops):,} ops, {self.ops.flops.sum() / 1e9:,.1f} GFLOP>"
+        more = f", not counting {', '.join(self.uncounted)}" if self.uncounted else ""
+        return f"<Trace of {len(self.ops):,} ops, {self.ops.flops.sum() / 1e9:,.1f} GFLOP{more}>"
 
 
 def _all_calls(call: Any) -> Iterator[Any]:
@@ -63,4 +67,6 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Trace:
     output, root = recorder.run(*inputs, **keywords)
     columns = [field.name for field in dataclasses.fields(Op)]
     ops = pd.DataFrame([vars(op) for op in recorder.ops], columns=columns)
-    return Trace(output, ops.astype({"flops": "int64"}), root)
+    if uncounted := tuple(sorted(recorder.uncounted)):
+        warnings.warn(f"The FLOPs of {', '.join(uncounted)} were not counted.", stacklevel=2)
+    return Trace(output, ops.astype({"flops": "int64"}), root, uncounted)
