@@ -1,5 +1,6 @@
 # PYTHON=/path/to/python3.12 picks the interpreter. LAB_ARGS goes to JupyterLab, ARGS to pytest.
-VENV := .venv
+# DITLAB_JAX_GPU=1 and DITLAB_WITHOUT=jax change what is installed: see docs/machines.md.
+VENV := .venv$(if $(filter-out 0,$(DITLAB_JAX_GPU)),-jax-gpu)
 LAB_ROOT := .
 SOURCE := .
 SITE := build/site
@@ -10,7 +11,7 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab docs wheel test test-quick test-colab test-install test-mutations test-browser test-card lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-browser test-card lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
@@ -21,8 +22,10 @@ help:
 	@echo "make setup           only install, into $(VENV); the others do this when needed"
 	@echo "make lint            run ruff and mypy"
 	@echo "make notebooks       run the notebooks again, and save their outputs and Markdown copies"
+	@echo "make test-full       run every notebook under the full profile, on stand-in models"
+	@echo "make test-gpu        check and time the CUDA paths, and write outputs/gpu.md"
 	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
-	@echo "make test-browser    run notebook 01 in JupyterLab, in Chromium"
+	@echo "make test-browser    use the notebooks in JupyterLab, and the site, in Chromium"
 	@echo "make test-colab      run each notebook alone, among Colab's versions"
 	@echo "make test-install    install from a wheel and from git, and draw with both minis"
 	@echo "make test-card       run the ttnn blocks on a Tenstorrent card"
@@ -46,6 +49,12 @@ test: lint
 test-quick: setup
 	$(RUN) ruff check .
 	$(RUN) pytest tests --quick $(IN_PARALLEL) $(ARGS)
+
+test-full: setup
+	$(RUN) pytest tests -m full $(ARGS)
+
+test-gpu: setup
+	HF_HUB_OFFLINE=1 $(VENV)/bin/python benchmarks/gpu.py $(ARGS)
 
 test-colab: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m colab $(ARGS)

@@ -1,8 +1,8 @@
 """Make a plain `pytest --nbval` work, from any folder, and keep it out of the reader's files."""
 
 import os
-import re
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,11 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 SANITISER = Path(__file__).parent / "tests" / "nbval_sanitize.cfg"
+# A notebook's extra: the module that it brings, and where that can be had.
+OPTIONAL = {
+    "tenstorrent": ("ttnn", "it has a wheel only for x86-64 Linux with glibc 2.34 or later"),
+    "jax": ("torchax", "it comes with the jax extra"),
+}
 
 
 def pytest_addoption(parser):
@@ -31,18 +36,40 @@ def pytest_configure(config):
     patch.setenv("DITLAB_PROGRESS", "0")
     patch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     patch.setenv("HF_HUB_VERBOSITY", "error")  # a first download may print a note on tokens
+    patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several processes share one GPU
     if (workers := len(getattr(option, "tx", ()))) and "OMP_NUM_THREADS" not in os.environ:
         # Threads that outnumber the cores spend their time waiting for one another.
         patch.setenv("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 
-def pytest_runtest_setup(item):
-    if hasattr(item, "cell"):
-        # Running a notebook in JupyterLab saves its progress bars, which are off in tests.
-        item.cell.outputs = [out for out in item.cell.outputs if not _is_progress_bar(out)]
+def pytest_collection_modifyitems(items):
+    for item in (one for one in items if hasattr(one, "cell")):
+        code = "".join(cell.source for cell in item.parent.nb.cells)
+        for extra, (module, where) in OPTIONAL.items():
+            if f'ditlab.require("{extra}")' in code and not find_spec(module):
+                item.add_marker(pytest.mark.skip(reason=f"{module} is not installed: {where}"))
+        # A progress bar that erased itself leaves an empty stream in a saved notebook.
+        item.cell.outputs = [out for out in item.cell.outputs if out.get("text") != ""]
 
 
-def _is_progress_bar(output):
-    data = output.get("data", {})
-    is_widget = "application/vnd.jupyter.widget-view+json" in data
-    return is_widget and re.search(r"\[\d\d:\d\d[<,]", data.get("text/plain", ""))
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fail a cell that the kernel says failed.
+
+    nbval 0.11 looks only for a traceback. A misspelled magic gives none, and skips the rest of its
+    cell, so that the cell would pass wherever its output is not compared.
+    """
+    if not hasattr(item, "cell") or item.options["check_exception"]:
+        return (yield)
+    client, replies = item.parent.kernel.kc, []
+    receive = client.get_shell_msg
+
+    def remember(**options):
+        replies.append(receive(**options))
+        return replies[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "get_shell_msg", remember)
+        yield
+    if (reply := replies[-1]["content"])["status"] == "error":
+        item.raise_cell_error(f"The cell stopped early: {reply['ename']}: {reply['evalue']}")

@@ -1,7 +1,12 @@
 """Sphinx's settings. The site mirrors the checkout, so that one link works there and on GitHub."""
 
 import importlib
+import json
+import re
 from typing import Any
+
+from docutils import nodes
+from latex2mathml.converter import convert
 
 import ditlab
 
@@ -16,6 +21,7 @@ nb_execution_mode = "off"  # the committed outputs
 nb_mime_priority_overrides = [("html", "application/vnd.jupyter.widget-view+json", None)]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+html_math_renderer = "mathml"  # which browsers draw themselves, with no script to download
 default_role = "code"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"
@@ -54,7 +60,33 @@ def docstrings() -> str:
 def add_generated_parts(_: Any, page: str, source: list[str]) -> None:
     if generate := {root_doc: contents, "docs/api": docstrings}.get(page):
         source[0] += generate()
+    elif page.startswith("notebooks/"):
+        source[0] = with_alt_text(source[0])
+
+
+def with_alt_text(text: str) -> str:
+    """Describe a cell's pictures by their captions, or a plot's title, or else their section."""
+    notebook, section = json.loads(text), ""
+    for cell in notebook["cells"]:
+        source = "".join(cell["source"])
+        if cell["cell_type"] == "markdown":
+            section = [section, *re.findall(r"^#+ (.*)", source, re.MULTILINE)][-1]
+            continue
+        titles = re.findall(r'title[=(]"([^"]+)"', source)[:1]
+        notes = [one.get("metadata", {}).get("image/jpeg", {}) for one in cell["outputs"]]
+        alt = ". ".join([section, *titles, *(one["alt"] for one in notes if "alt" in one)])
+        cell["metadata"]["mystnb"] = {"image": {"alt": alt}}
+    return json.dumps(notebook)
+
+
+def write_mathml(writer: Any, node: Any) -> None:
+    if isinstance(node, nodes.math_block):
+        writer.body.append(f'<div class="math">{convert(node.astext(), display="block")}</div>')
+    else:
+        writer.body.append(convert(node.astext()))
+    raise nodes.SkipNode
 
 
 def setup(app: Any) -> None:
     app.connect("source-read", add_generated_parts)
+    app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 
-def small_flux(kind):
+def small_flux(kind, head_size=8):
     torch.manual_seed(0)
     is_dev, letters = kind == "dev", string.ascii_lowercase
     words = [*letters, *(letter + "</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
@@ -69,10 +69,22 @@ def small_flux(kind):
             num_layers=1,
             num_single_layers=1,
             num_attention_heads=4,
-            attention_head_dim=8,
-            axes_dims_rope=(2, 2, 4),
+            attention_head_dim=head_size,
+            axes_dims_rope=(2, 2, head_size - 4),
             joint_attention_dim=16,
             pooled_projection_dim=8,
             guidance_embeds=is_dev,
         ).eval(),
     )
+
+
+def random_lora(pipe, *layers):
+    """Return a LoRA of rank 2 for these layers of the first block."""
+    generator, lora = torch.Generator().manual_seed(1), {}
+    for name in (f"transformer_blocks.0.{layer}" for layer in layers):
+        outputs, inputs = pipe.transformer.get_submodule(name).weight.shape
+        for half, shape in {"A": (2, inputs), "B": (outputs, 2)}.items():
+            lora[f"transformer.{name}.lora_{half}.weight"] = 0.3 * torch.randn(
+                shape, generator=generator
+            )
+    return lora

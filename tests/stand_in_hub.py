@@ -1,8 +1,11 @@
 """A stand-in for the Hub on this machine, which serves the folders under its `root`."""
 
 import hashlib
+import io
 import json
+import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
@@ -31,30 +34,52 @@ class Handler(BaseHTTPRequestHandler):
         elif not file.is_file():
             self.reply(404, code="EntryNotFound")
         else:
-            self.reply(200, file.read_bytes())
+            self.reply(200, file=file)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", code=None):
+    def reply(self, status, body=b"", code=None, file=None):
+        size = file.stat().st_size if file else len(body)
+        version = f"{file} {size} {file.stat().st_mtime_ns}".encode() if file else body
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(size))
+        self.send_header("ETag", hashlib.sha256(version).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         if code:
             self.send_header("X-Error-Code", code)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: self.server.cut_at])
+            with file.open("rb") if file else io.BytesIO(body) as content:
+                if self.server.cut_at is None:
+                    shutil.copyfileobj(content, self.wfile)
+                else:
+                    self.wfile.write(content.read(self.server.cut_at))
 
     def log_message(self, *_):
         pass
 
 
+@contextmanager
+def serving(root):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.root, server.requests, server.gated, server.cut_at = root, [], False, None
+    server.address = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
 @pytest.fixture
 def empty_hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.requests, server.gated, server.cut_at = tmp_path / "hub", [], False, None
-    address = f"http://127.0.0.1:{server.server_port}"
+    with serving(tmp_path / "hub") as server:
+        _point_the_client_at(server.address, tmp_path, monkeypatch)
+        yield server
+
+
+def _point_the_client_at(address, tmp_path, monkeypatch):
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -62,7 +87,3 @@ def empty_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, DiTTransformer2DModel
+from diffusers import AutoencoderKL, DDIMScheduler, DiTTransformer2DModel
 from safetensors.torch import load_file
 
 import ditlab
@@ -60,17 +60,18 @@ def stock_tiny():
     return stock.eval()
 
 
-def save_legacy_pipeline(folder):
-    """Lay the tiny model out as facebook/DiT-XL-2-256 is: .bin weights and the old class name."""
-    stock = stock_tiny()
+def save_legacy_pipeline(folder, model=None, names=NAMES):
+    """Lay a model out as facebook/DiT-XL-2-256 is: .bin weights and the old class name."""
+    stock = model or stock_tiny()
     (folder / "transformer").mkdir(parents=True)
     torch.save(stock.state_dict(), folder / "transformer" / "diffusion_pytorch_model.bin")
     config = {key: value for key, value in stock.config.items() if key != "norm_eps"}
     config |= {"_class_name": "Transformer2DModel", "cross_attention_dim": None}
     (folder / "transformer" / "config.json").write_text(json.dumps(config))
-    labels = {str(number): NAMES[number] for number in reversed(range(len(NAMES)))}
+    labels = {str(number): names[number] for number in reversed(range(len(names)))}
     index = {"_class_name": "DiTPipeline", "id2label": labels}
     (folder / "model_index.json").write_text(json.dumps(index))
+    DDIMScheduler(clip_sample=False).save_pretrained(folder / "scheduler")
     return folder
 
 
@@ -85,6 +86,7 @@ def random_vae():
 
 
 needs_ttnn = pytest.mark.skipif(not find_spec("ttnn"), reason="ttnn needs Linux and Python 3.12")
+needs_jax = pytest.mark.skipif(not find_spec("torchax"), reason="needs the jax extra")
 
 
 def seeded(seed=0):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ import torch
 from PIL import Image
 
 import ditlab
-from ditlab import deploy
-from ditlab.deploy import _bundle
 from environments import install, new_environment
 from small_flux import small_flux
 from support import DATA, ROOT, seeded
+
+pytest.importorskip("torchax", reason="needs the jax extra")
+from ditlab import deploy
+from ditlab.deploy import _bundle
 
 V1 = DATA / "bundle_v1"
 
@@ -208,3 +211,32 @@ def test_a_full_disk_leaves_the_earlier_bundle(bundle, monkeypatch, successes):
             (draft / "embed.jaxexport").write_text("new function")
     assert contents(bundle) == before
     assert len([*bundle.iterdir()]) == len(before)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_damaged_zip_is_named(tmp_path, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        for file in sorted(V1.iterdir()):
+            archive.write(file, file.name)
+    whole = (tmp_path / "a.zip").read_bytes()
+    (tmp_path / "a.zip").write_bytes(whole[:70] + b"\xff" * 40 + whole[110:])
+    with pytest.raises(ValueError, match=r"a\.zip is cut off, damaged"):
+        deploy.load(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_second_writer_is_refused_and_spoils_nothing(bundle, tmp_path, is_new):
+    folder, link = tmp_path / "new" if is_new else bundle, tmp_path / "link"
+    link.symlink_to(folder)
+    with _bundle.writing(link, {}, "pins") as draft:
+        (draft / "weights.safetensors").write_text("first")
+        with pytest.raises(OSError, match="Another program"), _bundle.writing(folder, {}, "pins"):
+            pass
+    assert link.is_symlink()
+    assert _bundle.read(folder)[1]["weights"].read_text() == "first"
+
+
+def test_a_bundle_for_the_cpu_still_runs_once_jax_has_a_gpu(monkeypatch):
+    monkeypatch.setattr("ditlab.deploy._flux.jax_platform", lambda: "cuda")
+    with pytest.warns(UserWarning, match="runs on the CPU"):
+        assert deploy.load(V1).sizes == [(32, 48)]

@@ -1,5 +1,6 @@
 """The site builds, a broken link stops it, and the manual keeps up with the package."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import pytest
 from course import NOTEBOOKS
 
 import ditlab
-from support import ROOT
+from support import ROOT, needs_jax
+
+pytestmark = needs_jax  # the manual covers ditlab.jaxport
 
 
 def test_the_manual_lists_every_public_name_and_notebook():
@@ -34,5 +37,9 @@ def test_the_site_fails_on_broken_links_and_on_nothing_else(tmp_path):
     warnings = [line for line in done.stderr.splitlines() if "WARNING" in line or "ERROR" in line]
     assert done.returncode and len(warnings) == 2, done.stderr
     assert "no_such_page" in warnings[0] and "no-such-heading" in warnings[1]
+    page = (tmp_path / "build" / "site" / "notebooks" / "01_sample_dit.html").read_text("utf-8")
+    assert "<math" in page and "mathjax" not in page.replace("mathjax_ignore", "").lower()
+    assert 'alt="First pictures. 8 pictures: dog; otter;' in page
+    assert not re.findall(r'alt="[^"]*\.(?:png|jpe?g|svg)"', page)
     index = (tmp_path / "build" / "site" / "searchindex.js").read_text()
     assert all(word in index for word in ("sample_latents", "notebooks/10_", "libgl"))

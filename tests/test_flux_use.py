@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounter
 import ditlab
 from ditlab import flux
 from ditlab.datasets.scenes import Scene, paint
+from small_flux import random_lora
 from support import assert_near, seeded
 
 QUICK = {"height": 128, "width": 128, "num_inference_steps": 2, "output_type": "latent"}
@@ -75,11 +76,43 @@ def test_notices(mini_flux, call, notice):
     assert not notice or notice in messages[0]
 
 
-def test_nan_is_an_error(dev):
+@pytest.mark.parametrize("kind", ["pil", "np", "pt", "latent"])
+def test_nan_is_an_error(dev, kind):
     broken = copy.deepcopy(dev)
     broken.transformer.proj_out.bias.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="NaN"):
-        broken("a", height=16, width=16, num_inference_steps=1)
+        broken("a", height=16, width=16, num_inference_steps=1, output_type=kind)
+
+
+@pytest.mark.slow
+def test_each_pipeline_has_its_own_loras(dev_folder):
+    def draw(pipe, **options):
+        call = {"height": 32, "width": 48, "num_inference_steps": 1, "max_sequence_length": 8}
+        return pipe("a", **call, **options, output_type="latent", generator=seeded()).images
+
+    original, eager = (ditlab.load_flux(dev_folder, device="cpu") for _ in range(2))
+    fast, plain = flux.compile_for_sizes(original, (4, 16), backend="eager"), draw(original)
+    lora = random_lora(original, "attn.to_v", "ff.net.2")
+    changes = [
+        lambda pipe: pipe.load_lora_weights(dict(lora), adapter_name="mine"),
+        *(lambda pipe, n=n: pipe.set_adapters("mine", 0.1 * n) for n in range(1, 10)),
+        lambda pipe: pipe.fuse_lora(),
+        lambda pipe: pipe.unfuse_lora(),
+        lambda pipe: pipe.disable_lora(),
+        lambda pipe: pipe.enable_lora(),
+    ]
+    assert_near(draw(fast), plain, 1e-5)
+    for change in changes:
+        change(fast), change(eager)
+        assert_near(draw(fast), draw(eager), 1e-5)
+        assert torch.equal(draw(original), plain)
+    assert (draw(fast) - plain).abs().max() > 0.01
+    half = {"joint_attention_kwargs": {"scale": 0.5}}
+    assert_near(draw(fast, **half), draw(eager, **half), 1e-5)
+    fast.unload_lora_weights()
+    original.load_lora_weights(dict(lora))
+    original.fuse_lora()
+    assert_near(draw(fast), plain, 1e-5)
 
 
 @pytest.mark.slow

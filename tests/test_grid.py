@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -37,3 +40,19 @@ def test_captions_may_be_a_tensor():
 def test_bad_input(images, options, message):
     with pytest.raises(ValueError, match=message):
         ditlab.show_grid(images, **options)
+
+
+def test_a_caption_that_no_font_can_draw_is_named(monkeypatch):
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    with pytest.warns(UserWarning, match=r"numbered: \(1\) 猫, \(2\) 犬\."):
+        grid = ditlab.make_grid(TILES, ["猫", "лиса", "犬"])
+    assert grid == ditlab.make_grid(TILES, ["(1)", "лиса", "(2)"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_font_is_found_for_other_letters(monkeypatch, tmp_path):
+    (tmp_path / "broken.ttf").write_text("no font")
+    fonts = [tmp_path / "broken.ttf", Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")]
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [*map(str, fonts)])
+    one, other = ("\N{MATHEMATICAL FRAKTUR SMALL A}", "\N{MATHEMATICAL FRAKTUR SMALL B}")
+    assert ditlab.make_grid(TILES[0], one) != ditlab.make_grid(TILES[0], other), "two empty boxes"

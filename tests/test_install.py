@@ -6,6 +6,7 @@ import torch
 
 import ditlab
 from ditlab.common import _install
+from support import needs_jax
 
 
 @pytest.fixture
@@ -24,11 +25,13 @@ def machine(monkeypatch):
     return versions, calls
 
 
+@needs_jax
 def test_nothing_is_installed_when_nothing_is_missing(machine):
     ditlab.require("jax")
     assert machine[1] == []
 
 
+@needs_jax
 def test_pip_hears_every_limit_upgrades_nothing_else_and_keeps_torch(machine, capsys):
     versions, calls = machine
     versions["torchax"] = versions["pygraphviz"] = None

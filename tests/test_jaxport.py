@@ -2,15 +2,18 @@ import socket
 import subprocess
 import sys
 
-import jax
+import diffusers
 import numpy as np
 import pytest
+import timm
 import torch
 
 import ditlab
-from small_flux import small_flux
+from small_flux import random_lora, small_flux
 from support import assert_near, seeded
 
+pytest.importorskip("torchax", reason="needs the jax extra")
+jax = pytest.importorskip("jax")
 jax.config.update("jax_num_cpu_devices", 4)
 
 CALL = {
@@ -171,3 +174,129 @@ def test_a_peer_that_never_starts_gives_a_time_out(dev_folder, tmp_path):
         assert "Gave up connecting: timed out after 2 s" in alone.communicate(timeout=600)[1]
     finally:
         alone.kill()
+
+
+def changed(change):
+    pipe = small_flux("dev")
+    change(pipe)
+    return pipe
+
+
+def with_scheduler(kind=diffusers.FlowMatchEulerDiscreteScheduler, **options):
+    return lambda pipe: setattr(
+        pipe, "scheduler", kind.from_config(pipe.scheduler.config, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (with_scheduler(diffusers.UniPCMultistepScheduler, use_flow_sigmas=True), "UniPC"),
+        (with_scheduler(diffusers.FlowMatchHeunDiscreteScheduler), "FlowMatchHeun"),
+        (with_scheduler(stochastic_sampling=True), "stochastic_sampling=True"),
+        (with_scheduler(num_train_timesteps=500), "num_train_timesteps=500"),
+        (lambda pipe: pipe.vae.enable_tiling(), "enable_tiling"),
+        (lambda pipe: pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig()), "fbc"),
+        (
+            lambda pipe: setattr(pipe, "transformer", torch.compile(pipe.transformer)),
+            "torch.compile",
+        ),
+    ],
+)
+def test_what_the_port_would_not_reproduce_is_refused_by_name(change, name, tmp_path):
+    pipe = changed(change)
+    with pytest.raises(ValueError, match=f"does not reproduce.*{name}"):
+        ditlab.jaxport.to_jax(pipe)
+    with pytest.raises(ValueError, match=f"does not reproduce.*{name}"):
+        ditlab.jaxport.export(pipe, tmp_path, sizes=[(16, 16)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"use_karras_sigmas": True}, {"shift_terminal": 0.1}], ids=str)
+def test_other_noise_levels_and_a_tiny_vae_are_followed(options):
+    pipe = changed(with_scheduler(**options))
+    sizes = {"decoder_block_out_channels": [8] * 4, "num_decoder_blocks": [1] * 4}
+    pipe.vae = diffusers.AutoencoderTiny(latent_channels=16, **sizes).eval()
+    pipe.vae.decoder.layers[-1].bias.data += 0.5  # grey, so that clipping hides nothing
+    ported = ditlab.jaxport.to_jax(pipe)
+    for output_type in ("pt", "latent"):
+        assert_same(ported, pipe, "a", output_type=output_type)
+
+
+def test_an_altered_vae_is_not_given_to_the_rewritten_decoder():
+    from ditlab.jaxport._vae import is_plain
+
+    hooked, seamless, plain = (small_flux("dev").vae for _ in range(3))
+    hooked.decoder.conv_in.register_forward_hook(lambda *_: None)
+    seamless.decoder.conv_in.padding_mode = "circular"
+    assert [*map(is_plain, (hooked, seamless, plain))] == [False, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Only .* is sharded")
+def test_an_unfused_lora_is_sharded_with_its_layers():
+    pipe = small_flux("dev")
+    before = ditlab.jaxport.to_jax(pipe, mesh=mesh(1, 4)).sharded_share["transformer"]
+    pipe.load_lora_weights(random_lora(pipe, "attn.to_v", "attn.to_out.0", "norm1.linear"))
+    sharded = ditlab.jaxport.to_jax(pipe, mesh=mesh(1, 4))
+    assert before - 0.01 < sharded.sharded_share["transformer"] < 1
+    weights = sharded.weights["transformer"]
+    assert sharded.sharded_share["transformer"] == ditlab.jaxport.sharded_share(weights)
+    block = "transformer_blocks.0.attn."
+    assert weights[block + "to_v.lora_B.default_0.weight"].sharding.shard_shape((32, 2)) == (8, 2)
+    assert weights[block + "to_v.lora_A.default_0.weight"].is_fully_replicated
+    assert_same(sharded, pipe, "a")
+
+
+def test_what_stays_unsharded_is_reported():
+    vit = timm.create_model("vit_tiny_patch16_224", depth=1)
+    assert ditlab.jaxport.sharded_share(ditlab.jaxport.as_function(vit)[0]) == 0
+    pipe = changed(lambda pipe: pipe.transformer.fuse_qkv_projections())
+    with pytest.warns(UserWarning, match=r"Only \d+% of the transformer is sharded.*qkv"):
+        ditlab.jaxport.to_jax(pipe, mesh=mesh(1, 4))
+
+
+class Runs(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, chosen: x[torch.arange(len(x)), chosen],
+        lambda x, _: x[torch.tensor([True, False, True])],
+        lambda x, _: torch.arange(3) * x + torch.eye(3),
+        lambda x, _: torch.cat([torch.ones(1, 3), x]),
+        lambda x, _: x.masked_fill(torch.ones(3, 3).triu().bool(), 0),
+        lambda x, _: x * torch.arange(3).sum().item(),
+    ],
+)
+def test_tensors_built_in_forward(function):
+    x, chosen = torch.arange(9.0).reshape(3, 3), torch.tensor([2, 0, 1])
+    weights, apply = ditlab.jaxport.as_function(Runs(function))
+    found = jax.jit(apply)(weights, x.numpy(), chosen.numpy())
+    assert found.tolist() == function(x, chosen).tolist()
+
+
+def test_a_write_that_jax_would_lose_is_refused():
+    weights, apply = ditlab.jaxport.as_function(Runs(lambda x: torch.zeros(3).add_(x)))
+    with pytest.raises(ValueError, match=r"device=x\.device"):
+        apply(weights, np.ones(3, np.float32))
+
+
+def test_nan_is_an_error_for_every_output_type(ported):
+    for kind in ("pil", "np", "pt", "latent"):
+        with pytest.raises(ValueError, match="NaN"):
+            ported("a", **CALL | {"output_type": kind}, latents=torch.full((1, 6, 64), torch.nan))
+
+
+def test_ditlab_device_reaches_jax(dev, monkeypatch):
+    monkeypatch.setenv("DITLAB_DEVICE", "cpu:2")
+    weight = ditlab.jaxport.to_jax(dev).weights["vae"]["decoder.conv_in.weight"]
+    assert weight.devices() == {jax.devices("cpu")[2]}
+    for name, message in [("cuda:9", "DITLAB_JAX_GPU=1"), ("gpu", "Set DITLAB_DEVICE to")]:
+        monkeypatch.setenv("DITLAB_DEVICE", name)
+        with pytest.raises(ValueError, match=message):
+            ditlab.jaxport.to_jax(dev)

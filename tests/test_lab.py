@@ -1,14 +1,17 @@
-"""Start JupyterLab as `make lab` does, and use notebook 01 in a real browser."""
+"""Start JupyterLab as `make lab` does, and use the notebooks and the site in a real browser."""
 
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 
+import nbformat
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support import ROOT
 
@@ -17,10 +20,14 @@ pytestmark = pytest.mark.browser
 
 @pytest.fixture
 def address(tmp_path):
-    """The address, with its token, of a JupyterLab on a copy of the notebook."""
-    (tmp_path / "notebooks").mkdir()
-    shutil.copy(ROOT / "notebooks" / "01_sample_dit.ipynb", tmp_path / "notebooks")
-    names = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    """The address, with its token, of a JupyterLab on copies of the notebooks, untrusted."""
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    names = (
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_DATA_DIR",
+        "JUPYTER_RUNTIME_DIR",
+        "JUPYTERLAB_WORKSPACES_DIR",
+    )
     env = (
         os.environ | {name: str(tmp_path / f".{name}") for name in names} | {"DITLAB_PROGRESS": "1"}
     )
@@ -41,31 +48,100 @@ def address(tmp_path):
             os.killpg(server.pid, signal.SIGTERM)
 
 
-def test_notebook_01_runs_in_jupyterlab(address):
-    from playwright.sync_api import expect, sync_playwright
-
-    with pytest.raises(urllib.error.HTTPError, match="403"):
-        urllib.request.urlopen(address.split("/lab")[0] + "/api/contents")
+@pytest.fixture
+def page():
     program = os.environ.get("CHROMIUM") or shutil.which("chromium")
     assert program, "Install Chromium, or set CHROMIUM to a Chrome or Chromium program."
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_page(viewport={"width": 1200, "height": 12000})  # no cell is off screen
+        page = browser.new_page(viewport={"width": 1200, "height": 16000})  # no cell is off screen
         page.set_default_timeout(120_000)
-        page.goto(address)
-        page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
-        for menu, item in (("Edit", "Clear Outputs of All Cells"), ("Run", "Run All Cells")):
-            page.get_by_role("menuitem", name=menu, exact=True).click()
-            page.locator(".lm-Menu").get_by_text(item, exact=True).click()
-        errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
-        button, pictures = (
-            page.get_by_role("button", name="Draw"),
-            page.locator(".jp-RenderedImage img"),
+        yield page
+
+
+def open_notebook(page, address, name):
+    page.goto(address.replace("01_sample_dit", name) + "&reset")
+    page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+
+
+def choose(page, menu, item):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+
+
+def test_notebook_01_runs_in_jupyterlab(address, page):
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.urlopen(address.split("/lab")[0] + "/api/contents")
+    open_notebook(page, address, "01_sample_dit")
+    choose(page, "Edit", "Clear Outputs of All Cells")
+    choose(page, "Run", "Run All Cells")
+    errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
+    button, pictures = (
+        page.get_by_role("button", name="Draw"),
+        page.locator(".jp-RenderedImage img"),
+    )
+    button.or_(errors).first.wait_for(timeout=900_000)
+    assert not errors.all_inner_texts()
+    before = pictures.count()
+    assert before >= 5
+    button.click()
+    expect(pictures).to_have_count(before + 1, timeout=120_000)
+    assert "%|" not in "".join(page.locator(".jp-OutputArea").all_inner_texts())
+    page.screenshot(path=os.environ.get("SCREENSHOT"))
+
+
+def test_every_saved_picture_shows_in_an_untrusted_notebook(address, page):
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
+        outputs = [out for cell in nbformat.read(path, 4).cells for out in cell.get("outputs", [])]
+        count = sum(
+            any(kind.startswith("image/") for kind in out.get("data", ())) for out in outputs
         )
-        button.or_(errors).first.wait_for(timeout=900_000)
-        assert not errors.all_inner_texts()
-        before = pictures.count()
-        assert before >= 5
-        button.click()
-        expect(pictures).to_have_count(before + 1, timeout=120_000)
-        page.screenshot(path=os.environ.get("SCREENSHOT"))
+        open_notebook(page, address, path.stem)
+        shown = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-OutputArea-output")
+        expect(shown.locator("img")).to_have_count(count, timeout=60_000)
+        text = "".join(shown.all_inner_texts())
+        assert not re.search("<graph>|<grid|<Figure|Error displaying|Loading widget", text), (
+            path.name
+        )
+
+
+BARS = """
+import time, ditlab
+from ditlab.common._output import progress_bar
+
+with progress_bar("Waiting", 1, True):
+    time.sleep(5)
+ditlab.sample_latents(ditlab.load_dit(), "fox", steps=20)
+ditlab.load_flux()("a fox", height=128, width=128, output_type="latent")
+print("All", "done")
+"""
+
+
+def test_progress_bars_leave_nothing_in_a_saved_notebook(address, page, tmp_path):
+    path = tmp_path / "notebooks" / "bars.ipynb"
+    notebook = nbformat.read(ROOT / "notebooks" / "01_sample_dit.ipynb", 4)
+    notebook.cells = [nbformat.v4.new_code_cell(BARS)]
+    nbformat.write(notebook, path)
+    open_notebook(page, address, "bars")
+    choose(page, "Run", "Run All Cells")
+    output = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-OutputArea")
+    expect(output).to_contain_text("Waiting:   0%", timeout=120_000)
+    expect(output).to_contain_text("All done", timeout=300_000)
+    choose(page, "File", "Save Notebook")
+    page.get_by_text("Saving completed").wait_for()
+    assert [out.get("text") for out in nbformat.read(path, 4).cells[0].outputs] == ["All done\n"]
+    open_notebook(page, address, "bars")
+    expect(output).to_have_text("All done", timeout=60_000)
+
+
+def test_the_site_reads_on_a_phone_with_no_network(page, tmp_path):
+    command = ["make", "-C", ROOT, "docs", f"SITE={tmp_path / 'site'}", f"RUN={sys.executable} -m"]
+    subprocess.run(command, check=True)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.context.set_offline(True)
+    page.goto((tmp_path / "site/notebooks/05_trace_with_ttnn.html").as_uri())
+    graphs = page.locator('.cell_output img[src$=".svg"]')
+    assert graphs.evaluate_all("all => all.map(one => one.width / one.naturalWidth)") == [1] * 5
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.goto((tmp_path / "site/notebooks/01_sample_dit.html").as_uri())
+    assert page.locator("math").count() > 5 and "\\sqrt" not in page.inner_text("article")

@@ -1,8 +1,11 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
 import ditlab
+from ditlab.dit import _labels
 from ditlab.training import new_dit
 
 
@@ -60,7 +63,41 @@ def test_a_model_without_names(tiny):
 
 def test_names_that_look_like_numbers_are_names():
     model = model_with(["10", "2", "-3"])
-    assert ditlab.class_ids(model, ["10", "2", "-3", 2]) == [0, 1, 2, 2]
+    with pytest.warns(UserWarning, match="label 2 is a position.*'-3'.*pass the string '2'"):
+        assert ditlab.class_ids(model, ["10", "2", "-3", 2]) == [0, 1, 2, 2]
+    with warnings.catch_warnings(action="error"):
+        assert ditlab.class_ids(model, [0, 1, " 2"]) == [0, 1, 1]
+        assert ditlab.class_ids(model_with(["0", "1"]), [1, "1"]) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "absent"),
+    [
+        (["1", "10", "2", "20", "5"], "3"),
+        (["-1", "x"], "1"),
+        (["1,5", "2,5"], "1"),
+        (["01", "x"], "1"),
+    ],
+)
+def test_an_absent_number_selects_no_other_class(names, absent):
+    model = model_with(names)
+    assert ditlab.class_names(model) == names
+    with pytest.raises(ValueError, match=f"Unknown class name '{absent}'"):
+        ditlab.class_ids(model, absent)
+
+
+def test_an_exact_name_always_wins():
+    names = ["Cat", "cat", "red_fox", "red fox", "tabby, cat"]
+    assert ditlab.class_ids(model_with(names), names) == [0, 1, 2, 3, 4]
+    with pytest.raises(ValueError, match="ambiguous"):
+        ditlab.class_ids(model_with(names), "CAT")
+
+
+def test_looking_up_costs_labels_plus_classes(monkeypatch):
+    names, calls, tidy = [f"class {n}" for n in range(200)], [], _labels._tidy
+    monkeypatch.setattr(_labels, "_tidy", lambda name: calls.append(name) or tidy(name))
+    assert ditlab.class_ids(model_with(names), [one.upper() for one in names]) == [*range(200)]
+    assert len(calls) <= 3 * 200
 
 
 def test_a_thousand_unnamed_classes_are_imagenet(tmp_path):

@@ -1,15 +1,17 @@
 """A source that is not a DiT gets an error that names the cause and the next step."""
 
+import argparse
 import json
 import os
 import pickle
 
 import pytest
 import torch
+from diffusers import DDIMScheduler
 from safetensors.torch import save_file
 
 import ditlab
-from support import TINY, random_vae, stock_tiny, tiny_weights
+from support import TINY, assert_is_tiny, random_vae, save_legacy_pipeline, stock_tiny, tiny_weights
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2700611775\n"
 NOT_WEIGHTS = [
@@ -154,3 +156,58 @@ def test_a_head_count_that_contradicts_the_source(tmp_path, tiny):
     tiny.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has 4 heads, not 8"):
         ditlab.load_dit(tmp_path, num_heads=8)
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.parametrize(
+    "key",
+    ["blocks.1.mlp.fc2.bias", "blocks.0.attn.qkv.weight", "y_embedder.embedding_table.weight"],
+)
+@pytest.mark.parametrize("fault", ["lacks", "has the wrong shape for"])
+def test_errors_spell_keys_as_the_file_does(tmp_path, prefix, key, fault):
+    weights = tiny_weights()
+    whole = weights.pop(key)
+    weights |= {} if fault == "lacks" else {key: whole[..., :-3]}
+    torch.save({prefix + name: value for name, value in weights.items()}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=f"it {fault} {prefix}{key}"):
+        ditlab.load_dit(tmp_path / "a.pt", num_heads=4)
+
+
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": "SiT-S/2"}, "model='SiT-S/2'"),
+        ({"path_type": "Linear", "prediction": "velocity"}, "prediction='velocity'"),
+        ({"noise_schedule": "squaredcos_cap_v2"}, "noise_schedule="),
+        ({"num_classes": 11}, "no null label"),
+        ({"class_dropout_prob": 0.0}, "no null label"),
+    ],
+)
+def test_a_checkpoint_that_says_it_is_something_else(tmp_path, kind, arguments, message):
+    torch.save({"ema": tiny_weights(), "args": kind(**arguments)}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=message):
+        ditlab.load_dit(tmp_path / "a.pt", num_heads=4)
+
+
+def test_a_pipeline_with_another_objective(tmp_path):
+    save_legacy_pipeline(tmp_path)
+    DDIMScheduler(prediction_type="v_prediction").save_pretrained(tmp_path / "scheduler")
+    with pytest.raises(ValueError, match="prediction_type='v_prediction'"):
+        ditlab.load_dit(tmp_path)
+
+
+def test_damage_inside_a_tensor_is_found(tmp_path):
+    whole = TINY.read_bytes()
+    (tmp_path / "a.pt").write_bytes(whole[:300_000] + bytes(16) + whole[300_016:])
+    with pytest.raises(ValueError, match=r"a\.pt is cut off or damaged"):
+        ditlab.load_dit(tmp_path / "a.pt", num_heads=4)
+
+
+def test_a_file_saved_without_checksums_loads(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(tiny_weights(), tmp_path / "a.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_is_tiny(ditlab.load_dit(tmp_path / "a.pt", num_heads=4, device="cpu"))

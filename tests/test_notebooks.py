@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -39,11 +40,12 @@ def read(prefix):
     return nbformat.read(path, as_version=4)
 
 
-def nbval(notebook, folder, **env):
-    """Run nbval on a copy, up to the first cell that fails."""
+def nbval(notebook, folder, mode="--nbval", **env):
+    """Run nbval on a copy, with the checkout's conftest.py, up to the first cell that fails."""
     nbformat.write(notebook, folder / "copy.ipynb")
+    shutil.copy(ROOT / "conftest.py", folder)
     sanitiser = ROOT / "tests" / "nbval_sanitize.cfg"
-    options = ["--nbval", "--nbval-current-env", f"--nbval-sanitize-with={sanitiser}", "-x"]
+    options = [mode, f"--nbval-sanitize-with={sanitiser}", "-x", "-rA"]
     command = [sys.executable, "-m", "pytest", *options, "-p", "no:cacheprovider", "copy.ipynb"]
     return subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
 
@@ -80,6 +82,10 @@ def test_nothing_escapes_nbval(name):
         assert "NBVAL_SKIP" not in cell.source
         assert "NBVAL_IGNORE_OUTPUT" not in cell.source or "assert" in cell.source
     assert len(answers(notebook)) >= 2
+    shown = [out["data"] for cell in code for out in cell.outputs if "data" in out]
+    assert all("image/png" in one for one in shown if "image/svg+xml" in one), (
+        "untrusted, no SVG shows"
+    )
     assert sum(FAULTS[name[:2]][0] in cell.source for cell in code) == 1
 
 
@@ -109,6 +115,24 @@ def test_notebook_02_passes_without_a_clone(tmp_path):
     done = nbval(read("02"), tmp_path, **nowhere)
     assert done.returncode == 0, done.stdout
     assert not [*(tmp_path / "cache").iterdir()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["--nbval", "--nbval-lax"])
+def test_a_misspelled_magic_cannot_hide_a_failure(tmp_path, mode):
+    sources = ["%time pass", "%tiem pass\nassert False"]
+    cells = [nbformat.v4.new_code_cell(f"# NBVAL_IGNORE_OUTPUT\n{source}") for source in sources]
+    done = nbval(nbformat.v4.new_notebook(cells=cells), tmp_path, mode)
+    assert "1 failed, 1 passed" in done.stdout and "stopped early: UsageError" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefix", "module"), [("05", "ttnn"), ("06", "ttnn"), ("08", "torchax")])
+def test_a_notebook_is_skipped_where_its_library_is_absent(tmp_path, prefix, module):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
+    done = nbval(read(prefix), tmp_path, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0 and "passed" not in done.stdout
+    assert f"{module} is not installed: it" in done.stdout
 
 
 @pytest.mark.mutation

@@ -153,3 +153,80 @@ def test_bundled_pictures(tmp_path, monkeypatch):
     assert len({pictures.images[i].tobytes() for i in (0, 1, 2, 6, 7, 8)}) == 6
     with pytest.raises(ValueError, match="some of balloon, butterfly"):
         emoji_folder(["unicorn"])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["train/cat/1.png", "train/dog/1.png", "val/cat/1.png", "val/dog/1.png"],
+        ["Test/1.png", "Train/cat/1.png", "Train/dog/1.png"],
+        ["seg_test/cat/1.png", "seg_train/cat/1.png", "seg_train/dog/1.png"],
+        ["pets/train/cat/1.png", "pets/valid/cat/1.png"],
+    ],
+)
+def test_splits_are_not_classes(tmp_path, files):
+    put(tmp_path, *files)
+    with pytest.raises(ValueError, match=r"(?i)holds the splits.*such as .*train\. .*as_is=True"):
+        read_folder(tmp_path, 16)
+    names = sorted({file.split("/")[0] for file in files})
+    assert read_folder(tmp_path, 16, as_is=True).class_names == names
+
+
+@pytest.mark.filterwarnings("error")
+def test_classes_that_only_sound_like_splits_or_side_files(tmp_path):
+    names = ["icons", "license", "test tube", "train", "train station"]
+    put(tmp_path, *(f"{name}/1.png" for name in names))
+    assert read_folder(tmp_path, 16).class_names == names
+
+
+@pytest.mark.parametrize("wrapper", ["pets", "pets/pets", "train"])
+def test_a_wrapper_is_looked_into(tmp_path, wrapper):
+    put(tmp_path, f"{wrapper}/cat/1.png", f"{wrapper}/dog/1.png", "__MACOSX/pets/1.png")
+    with pytest.warns(UserWarning, match="holds only the folder.*cat, dog"):
+        pictures = read_folder(tmp_path, 16)
+    assert (pictures.class_names, pictures.labels.tolist()) == (["cat", "dog"], [0, 1])
+
+
+def test_a_layout_that_reads_two_ways_says_which_was_taken(tmp_path):
+    put(tmp_path, *(f"{year}/{name}/1.png" for year in (2023, 2024) for name in ("cat", "dog")))
+    with pytest.warns(UserWarning, match="read as the classes 2023, 2024. If cat, dog are"):
+        read_folder(tmp_path, 16)
+
+
+def test_content_decides_and_the_rest_is_named(tmp_path):
+    put(tmp_path, "a.jfif", "b.mpo", "no suffix", "c.jpg_large", ".hidden.png")
+    flat().save(tmp_path / "d.pcx")
+    for name in ("a.txt", "metadata.jsonl", "film.mp4", "more.zip"):
+        (tmp_path / name).write_text("other")
+    with pytest.warns(UserWarning, match=r"\.hidden\.png.*film\.mp4.*more\.zip") as notices:
+        assert len(read_folder(tmp_path, 16).images) == 5
+    assert len(notices) == 1 and "a.txt" not in str(notices[0].message)
+
+
+def test_links(tmp_path):
+    put(tmp_path, "set/cat/1.png", "elsewhere/1.png")
+    root = tmp_path / "set"
+    (root / "owl").symlink_to(tmp_path / "elsewhere")
+    (root / "cat" / "up").symlink_to(root)
+    with pytest.warns(UserWarning, match="up .a link that leads back"):
+        assert read_folder(root, 16).labels.tolist() == [0, 1]
+    (root / "cat" / "2.png").symlink_to(root / "owl" / "1.png")
+    with pytest.raises(ValueError, match="one picture, in the two classes owl and cat"):
+        read_folder(root, 16)
+    (root / "cat" / "2.png").unlink()
+    (tmp_path / "elsewhere").rename(tmp_path / "moved")
+    with pytest.raises(
+        FileNotFoundError, match=r"owl is a link to .*elsewhere, which is not there"
+    ):
+        read_folder(root, 16)
+
+
+def test_an_odd_exif_tag_does_not_stop_a_rotated_photo(tmp_path):
+    tags = struct.pack("<H HHIHH HHII I", 2, 274, 3, 1, 6, 0, 34853, 4, 1, 38, 0)
+    altitude_as_text = struct.pack("<H HHII I", 1, 6, 2, 6, 56, 0) + b"120 m\0"
+    image = flat(WHITE, (32, 32))
+    image.paste(RED, (0, 0, 16, 32))
+    image.save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags + altitude_as_text)
+    image.save(tmp_path / "b.png", exif=b"Exif\0\0nonsense")
+    turned, plain = read_folder(tmp_path, 32).images
+    assert turned.getpixel((28, 3))[1] < 60 < plain.getpixel((28, 3))[1]

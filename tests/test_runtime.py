@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,7 +6,9 @@ import pytest
 import torch
 
 import ditlab
-from ditlab.common._devices import pick_device
+from support import ROOT, needs_jax
+
+PACKAGE = ROOT / "helpers" / "ditlab"
 
 
 def test_import_is_light():
@@ -13,24 +16,41 @@ def test_import_is_light():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+@needs_jax
 def test_every_public_name_resolves():
     assert all(getattr(ditlab, name) for name in dir(ditlab))
     assert not hasattr(ditlab, "no_such_name")
 
 
-@pytest.mark.parametrize(
-    ("cuda", "mps", "expected"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
-)
-def test_device_order(monkeypatch, cuda, mps, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert pick_device().type == expected
+def test_each_private_torch_call_is_in_one_module():
+    private = r"torch\._(?!_|utils )|torch\.\w+\._[a-z]|torch\.ops\.(mkldnn|onednn)"
+    users = [
+        file.name for file in PACKAGE.rglob("*.py") if re.search(private, file.read_text("utf-8"))
+    ]
+    assert users == ["_kernels.py"]
 
 
-def test_an_absent_device(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(ValueError, match="no cuda device"):
-        pick_device("cuda:0")
+def test_scripts_and_benchmarks_use_public_names():
+    files = [
+        file for name in ("scripts", "benchmarks", "data") for file in (ROOT / name).rglob("*.py")
+    ]
+    private = r"ditlab[\w.]*\.(_[a-z]|common|dit\b|specs)|from ditlab\S* import .*\b_[a-z]"
+    assert not [file.name for file in files if re.search(private, file.read_text("utf-8"))]
+
+
+def test_the_core_imports_none_of_the_rest():
+    core = [PACKAGE / "specs.py", PACKAGE / "vae.py"]
+    core += [file for name in ("common", "dit", "flux") for file in (PACKAGE / name).glob("*.py")]
+    rest = r"from ditlab\.(fast|tenstorrent|jaxport|training|quality|datasets|deploy)"
+    assert not [file.name for file in core if re.search(rest, file.read_text("utf-8"))]
+
+
+def test_a_claim_stops_only_a_strict_run(capsys):
+    ditlab.assert_claim(True, "foxes are red", strict=True)
+    with pytest.raises(AssertionError, match="foxes are blue"):
+        ditlab.assert_claim(torch.tensor(False), "foxes are blue", strict=True)
+    ditlab.assert_claim(False, "foxes are green: 3 of 8", strict=False)
+    assert capsys.readouterr().out == "Does not hold here: foxes are green: 3 of 8\n"
 
 
 def test_profile(monkeypatch):

@@ -159,3 +159,19 @@ def test_numpy_and_torch_scalars_are_numbers(tiny):
         tiny, LABELS, steps=np.int64(21), cfg_scale=np.float32(4), seed=torch.tensor(2)
     )
     assert_near(latents, EXPECTED["ddpm.steps21.cfg4.0.seed2"], 1e-3)
+
+
+def test_an_interval_that_turns_guidance_off_is_noticed(tiny):
+    with pytest.raises(ValueError, match="timesteps from 0 to 999, not fractions"):
+        ditlab.sample_latents(tiny, 3, steps=4, guidance_interval=(0.0, 1.0))
+    for interval in [(0, 1), (400, 600)]:
+        with pytest.warns(UserWarning, match=r"leaves guidance off.*999, 666"):
+            ditlab.sample_latents(tiny, 3, steps=4, guidance_interval=interval)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "is_alone"), [("ddpm", False), ("ddim", True), ("dpm++", True)]
+)
+def test_whether_the_first_picture_depends_on_how_many_follow(tiny, sampler, is_alone):
+    one, two = (ditlab.sample_latents(tiny, x, sampler=sampler, steps=4) for x in ([3], [3, 5]))
+    assert bool((one[0] - two[0]).std() < 1e-4 * one.std()) == is_alone

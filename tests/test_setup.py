@@ -1,5 +1,6 @@
 """The scripts behind `make setup`, with stand-ins for the interpreters and the installer."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,12 @@ import pytest
 import setup_env
 
 from support import ROOT
+
+
+@pytest.fixture(autouse=True)
+def usual_set_up(monkeypatch):
+    monkeypatch.delenv("DITLAB_WITHOUT", raising=False)
+    monkeypatch.setattr(setup_env, "JAX_GPU", False)
 
 
 def find_python(tmp_path, **env):
@@ -78,3 +85,65 @@ def test_set_up_installs_only_when_needed(tmp_path, monkeypatch):
 def test_ttnn_is_left_out_where_it_has_no_wheel(monkeypatch, libc, has_ttnn):
     monkeypatch.setattr(setup_env.platform, "libc_ver", lambda: libc)
     assert ("tenstorrent" in setup_env.extras()) == has_ttnn
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "version", "is_supported"),
+    [
+        ("Darwin", "arm64", "14.0", True),
+        ("Darwin", "arm64", "26.1", True),
+        ("Darwin", "arm64", "13.6", False),
+        ("Darwin", "x86_64", "15.1", False),
+        ("Linux", "aarch64", "2.28", True),
+        ("Linux", "x86_64", "2.17", False),
+        ("Windows", "AMD64", "", False),
+    ],
+)
+def test_platform_limits_are_named(monkeypatch, system, machine, version, is_supported):
+    facts = {
+        "system": system,
+        "machine": machine,
+        "mac_ver": [version],
+        "libc_ver": ("glibc", version),
+    }
+    for name, value in facts.items():
+        monkeypatch.setattr(setup_env.platform, name, lambda value=value: value)
+    refused = pytest.raises(SystemExit, match=f"Apple silicon with macOS 14.*{version}.*{machine}")
+    with contextlib.nullcontext() if is_supported else refused:
+        setup_env.check_platform()
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "is_reachable", "takes_cpu_wheels"),
+    [(False, True, True), (False, False, False), (True, True, False)],
+)
+def test_cuda_is_downloaded_only_where_needed(
+    tmp_path, monkeypatch, has_gpu, is_reachable, takes_cpu_wheels
+):
+    installs = []
+
+    def run(*command, quiet=False):
+        installs.extend(["--torch-backend" in command] * ("-e" in command))
+        return has_gpu if "nvidia-smi" in command else is_reachable or "cpu" not in command
+
+    monkeypatch.delenv("DITLAB_DEVICE", raising=False)
+    monkeypatch.setattr(setup_env.platform, "system", lambda: "Linux")
+    for name, value in {"run": run, "VENV": tmp_path}.items():
+        monkeypatch.setattr(setup_env, name, value)
+    assert setup_env.install(from_scratch=True)
+    assert installs == [takes_cpu_wheels]
+
+
+def test_the_variables_choose_the_extras(monkeypatch):
+    monkeypatch.setattr(setup_env.platform, "libc_ver", lambda: ("glibc", "2.35"))
+    monkeypatch.setenv("DITLAB_WITHOUT", "jax")
+    assert setup_env.extras() == "dev,watermark,tenstorrent"
+    monkeypatch.setenv("DITLAB_WITHOUT", "jaxx")
+    with pytest.raises(SystemExit, match="not jaxx"):
+        setup_env.extras()
+    monkeypatch.delenv("DITLAB_WITHOUT")
+    monkeypatch.setattr(setup_env, "JAX_GPU", True)
+    assert setup_env.extras() == "dev,jax-gpu,watermark"
+    pins = dict(line.split("==") for line in setup_env.pins().splitlines() if "==" in line)
+    assert pins["jax"] == pins["jaxlib"] == pins["jax-cuda13-plugin"]
+    assert setup_env.pins().count("\njax==") == 1

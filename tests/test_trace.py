@@ -167,3 +167,72 @@ def test_misuse():
         ditlab.tenstorrent.trace(torch.ones(1))
     with pytest.raises(ValueError, match="already running"):
         trace(lambda: trace(torch.ones, 1))
+
+
+def int8(*shape):
+    return torch.ones(shape, dtype=torch.int8)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda x: torch.zeros(4, 2).addmm_(x, torch.ones(8, 2)),
+        lambda: lambda x: torch.zeros(1, 4, 2).baddbmm_(x[None], torch.ones(1, 8, 2)),
+        lambda: lambda x: torch.zeros(4, 2).addbmm_(x[None], torch.ones(1, 8, 2)),
+        lambda: lambda x: torch._int_mm(x.char(), int8(8, 2)),
+        lambda: torch.jit.script(nn.Linear(8, 2)),
+        lambda: torch.jit.trace(lambda x: x @ torch.ones(8, 2), torch.ones(4, 8)),
+        lambda: torch.compile(nn.Linear(8, 2), backend="eager", fullgraph=True),
+    ],
+)
+def test_a_matmul_counts_however_it_is_called(make):
+    found = trace(make(), torch.ones(4, 8))
+    assert (found.ops.flops.sum(), found.uncounted) == (2 * 4 * 8 * 2, ())
+    assert type(found.output) is torch.Tensor
+
+
+def test_each_precision_has_the_same_flops(tiny):
+    inputs = [EXPECTED[f"forward.{key}"] for key in "xty"]
+    forms = ditlab.fast.forms(tiny)
+    models = [ditlab.fast.accelerate(tiny, form, compile=False, verbose=False) for form in forms]
+    traces = [trace(model, *inputs) for model in models]
+    assert len({one.ops.flops.sum() for one in traces}) == 1
+    assert not any(one.uncounted for one in traces)
+
+
+def test_what_is_not_counted_is_named():
+    with pytest.warns(UserWarning, match="FLOPs of aten._trilinear were not counted"):
+        found = trace(nn.Bilinear(2, 2, 2), torch.ones(1, 2), torch.ones(1, 2))
+    assert "not counting aten._trilinear" in repr(found)
+    assert not trace(
+        lambda x: nn.functional.interpolate(x, 4, mode="bilinear"), torch.ones(1, 1, 2, 2)
+    ).uncounted
+
+
+@pytest.mark.parametrize("by_method", [False, True])
+def test_state_that_changes_in_eval_mode_is_put_back(by_method):
+    class Remembers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.last = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.zeros(1))
+            self.table = nn.Embedding(3, 4, max_norm=0.1)
+
+        def forward(self, x):
+            self.calls += 1
+            self.last = x.float()
+            return self.table(x)
+
+    model = Remembers().eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    trace(model.forward if by_method else model, torch.tensor([1, 2]))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_tensors_from_an_earlier_trace_come_out_plain():
+    ttnn = tenstorrent.import_ttnn()
+    with ttnn.manage_config("enable_fast_runtime_mode", False), ttnn.tracer.trace():
+        traced = torch.ones(2) * 2
+    found = trace(lambda x: (x, x + 1, traced * 2, traced), traced)
+    assert {type(one) for one in found.output} == {torch.Tensor}
+    assert found.ops.op.tolist() == ["add", "mul"]

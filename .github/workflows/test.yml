@@ -17,7 +17,14 @@ concurrency:
 jobs:
   test:
     # Changes are tested against the pins. The weekly run drops them, to find rot early.
-    name: ${{ (github.event_name == 'push' || github.event_name == 'pull_request') && 'Pinned' || 'Newest' }} dependencies
+    name: ${{ (github.event_name == 'push' || github.event_name == 'pull_request') && 'Pinned' || 'Newest' }} dependencies ${{ matrix.without && 'without JAX' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        # The jax extra holds torch back. Without it, the newest torch meets ditlab's private calls.
+        without: ${{ fromJSON((github.event_name == 'push' || github.event_name == 'pull_request') && '[""]' || '["", "jax"]') }}
+    env:
+      DITLAB_WITHOUT: ${{ matrix.without }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
@@ -41,3 +48,4 @@ jobs:
         run: .venv/bin/python -m pip freeze
       - run: make test
       - run: make docs
+        if: matrix.without != 'jax'

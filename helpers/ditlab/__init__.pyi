@@ -15,6 +15,7 @@ from ditlab.common._files import output_path as output_path
 from ditlab.common._grid import make_grid as make_grid
 from ditlab.common._grid import show_grid as show_grid
 from ditlab.common._install import require as require
+from ditlab.common._output import assert_claim as assert_claim
 from ditlab.common._output import show_controls as show_controls
 from ditlab.common._timing import Timing as Timing
 from ditlab.common._timing import measure as measure

@@ -89,8 +89,8 @@ def jax_device() -> Any:
         return jax.local_devices(backend=backend)[int(found[2] or 0)]
     except (RuntimeError, IndexError) as error:
         raise ValueError(
-            f"JAX has no device {name!r} ({error}). For an NVIDIA GPU run `make setup`, or "
-            f"`pip install 'jax[cuda13]=={jax.__version__}'`. Or leave {_VARIABLE} out."
+            f"JAX has no device {name!r} ({error}). For an NVIDIA GPU, start with "
+            f"`make lab DITLAB_JAX_GPU=1`. Or leave {_VARIABLE} out."
         ) from None
 
 

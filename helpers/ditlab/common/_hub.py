@@ -1,5 +1,6 @@
 """Turn a model's name, Hub id or path into a local path, downloading only what is missing."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from ditlab.common._model_folder import (
     weight_files,
     weight_names,
 )
+from ditlab.common._output import TextBar, wants_progress
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".gguf")
 _TIMEOUT_SECONDS = 15
@@ -80,7 +82,14 @@ def _connect(repo: str, **options: Any) -> tuple[Any, Callable[[str], Path]]:
     # This request has a time-out and no retries, so that a dead network is reported quickly.
     info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS, **options)
     revision = huggingface_hub.resolve_revision(repo)
-    return info, lambda name: Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+    get = functools.partial(huggingface_hub.hf_hub_download, repo, revision=revision)
+    return info, lambda name: Path(get(name, tqdm_class=_DownloadBar))
+
+
+class _DownloadBar(TextBar):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        is_off = huggingface_hub.utils.are_progress_bars_disabled() or not wants_progress()
+        super().__init__(*args, **options | {"disable": is_off})
 
 
 def _is_hub_id(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a notebook shows while it runs: progress bars, ipywidgets, and no needless logs."""
+"""What a notebook shows while it runs: progress bars, ipywidgets, claims, and no needless logs."""
 
 import logging
 import os
@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from IPython.core.getipython import get_ipython
 from IPython.display import display
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -22,10 +23,39 @@ def wants_progress() -> bool:
     return os.environ.get("DITLAB_PROGRESS") != "0"
 
 
+class TextBar(tqdm):
+    """A bar that erases itself. A widget would come back from a saved notebook as an error."""
+
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        if hasattr(get_ipython(), "kernel"):
+            options = {"file": _ErasingLine(), "ncols": 90, "position": 0, "leave": False} | options
+        super().__init__(*args, **options)
+
+
+class _ErasingLine:
+    """Redraws with backspaces, which Jupyter applies to the saved text, so that none is left."""
+
+    encoding, length = "utf-8", 0
+
+    def write(self, text: str) -> None:
+        if text.startswith("\r"):
+            line = text.strip()
+            print("\b" * self.length + line, end="", flush=True)
+            self.length = len(line)
+
+
 def progress_bar(title: str, total: int, show: bool, done: int = 0) -> Any:
     """Return a tqdm bar that leaves nothing behind. DITLAB_PROGRESS=0 turns all of them off."""
     show = show and wants_progress()
-    return tqdm(desc=title, total=total, initial=done, leave=False, disable=not show)
+    return TextBar(desc=title, total=total, initial=done, leave=False, disable=not show)
+
+
+def assert_claim(holds: Any, claim: str, *, strict: bool) -> None:
+    """Assert a claim that was measured on a mini, if `strict`. Otherwise print how it fares."""
+    if not strict:
+        print(f"{'Holds' if holds else 'Does not hold'} here: {claim}")
+    elif not holds:
+        raise AssertionError(f"This no longer holds: {claim}")
 
 
 @contextmanager

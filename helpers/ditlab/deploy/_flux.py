@@ -2,6 +2,7 @@
 
 import errno
 import tempfile
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -51,11 +52,16 @@ class Model:
         self._manifest, files = _bundle.read(folder)
         self.sizes = [(height, width) for height, width in self._manifest["sizes"]]
         self._settings = Settings(**self._manifest["settings"])
-        if (here := jax_platform()) not in self._manifest["platforms"]:
-            raise ValueError(
-                f"{folder} was exported for the platform {', '.join(self._manifest['platforms'])}, "
-                f"and JAX runs on {here} here. Export it again with platforms=[{here!r}]."
+        device, platforms = jax_device(), self._manifest["platforms"]
+        if (here := jax_platform()) not in platforms:
+            problem = (
+                f"{folder} was exported for the platform {', '.join(platforms)}, and JAX runs on "
+                f"{here} here. Export it again with platforms=[{here!r}]."
             )
+            if "cpu" not in platforms:
+                raise ValueError(problem)
+            warnings.warn(f"{problem} Until then it runs on the CPU.", stacklevel=3)
+            device = jax.local_devices(backend="cpu")[0]
         self._tokenizers = {
             name: Tokenizer.from_file(str(files[f"{name.lower()}_tokenizer"]))
             for name in ("CLIP", "T5")
@@ -66,7 +72,7 @@ class Model:
             if path.suffix == ".jaxexport"
         }
         self._weights: dict[str, dict[str, jax.Array]] = {}
-        arrays, device = load_file(files["weights"]), jax_device()
+        arrays = load_file(files["weights"])
         for key in [*arrays]:
             model, _, name = key.partition("/")
             self._weights.setdefault(model, {})[name] = jax.device_put(arrays.pop(key), device)

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderModel
 
@@ -95,6 +97,10 @@ def _load_transformer(given: Any, root: Path, dtype: torch.dtype) -> FluxTransfo
 @contextmanager
 def _no_side_effects() -> Iterator[None]:
     state = torch.get_rng_state()  # by hand, since importing torchax breaks fork_rng
+    # Each library would show a widget for each model, and a saved notebook cannot show it again.
+    had_bars = diffusers.logging.is_progress_bar_enabled()
+    diffusers.logging.disable_progress_bar()
+    hook = transformers.logging.set_tqdm_hook(lambda make, a, k: make(*a, **k | {"disable": True}))
     try:
         with warnings.catch_warnings():
             # Its successor is silently ignored by the older diffusers that we also support.
@@ -102,6 +108,9 @@ def _no_side_effects() -> Iterator[None]:
             yield
     finally:
         torch.set_rng_state(state)
+        transformers.logging.set_tqdm_hook(hook)
+        if had_bars:
+            diffusers.logging.enable_progress_bar()
 
 
 def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:

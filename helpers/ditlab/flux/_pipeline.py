@@ -9,7 +9,7 @@ import diffusers
 import torch
 from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
 
-from ditlab.common._output import muted, wants_progress
+from ditlab.common._output import TextBar, muted, wants_progress
 from ditlab.flux._inputs import check_finite, notice_length, notice_words, prompt_list, resolve
 from ditlab.specs import FLUX_DEV, FLUX_SCHNELL, Settings
 
@@ -63,6 +63,9 @@ class FluxPipeline(diffusers.FluxPipeline):
         check_finite(bool(torch.as_tensor(images).isfinite().all()))
         images = self.image_processor.numpy_to_pil(images) if wants_pil else images
         return FluxPipelineOutput(images) if given.get("return_dict", True) else (images,)
+
+    def progress_bar(self, iterable: Any = None, total: int | None = None) -> Any:
+        return TextBar(iterable, total=total, **getattr(self, "_progress_bar_config", {}))
 
     def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
         self._unshare_adapted_weights()

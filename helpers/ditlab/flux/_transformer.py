@@ -39,13 +39,13 @@ def check_interface(transformer: Any, folder: Path) -> None:
     for key in ("in_channels", "joint_attention_dim", "pooled_projection_dim"):
         if transformer.config.get(key) != own[key]:
             raise ValueError(
-                f"This transformer's {key} is {transformer.config.get(key)}, and the pipeline needs "
-                f"{own[key]}. Pass the source that it was made for."
+                f"This transformer's {key} is {transformer.config.get(key)}, and the pipeline "
+                f"needs {own[key]}. Pass the source that it was made for."
             )
 
 
 def from_file(path: Path, folder: Path, dtype: torch.dtype) -> FluxTransformer2DModel:
-    """Load a .safetensors or GGUF file into the model that the config in `folder` describes."""
+    """Load a .safetensors or GGUF file into the model whose config is in `folder`."""
     is_gguf, empty = _is_gguf(path), empty_model(folder)
     weights = _read_gguf(path) if is_gguf else read_file(path)
     if not isinstance(weights, Mapping):

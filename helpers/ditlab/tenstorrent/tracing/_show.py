@@ -11,7 +11,7 @@ from typing import Any
 from IPython.display import display
 from PIL import Image
 
-from ditlab.common._grid import make_grid
+from ditlab.common._grid import USUAL_FONT, make_grid
 
 _WIDEST = 780  # pixels, which a notebook's column holds
 
@@ -58,4 +58,19 @@ def show_svg(svg: str, beside: Sequence[Image.Image] = ()) -> None:
         f'height="{height * scale:.0f}" '
         f'viewBox="0 0 {width} {height}">{body}</svg>'
     )
-    display({"image/svg+xml": page, "text/plain": "<graph>"}, raw=True)
+    # JupyterLab shows no SVG until a notebook is trusted, and then takes the PNG.
+    output = {"image/svg+xml": page, "image/png": _to_png(page), "text/plain": "<graph>"}
+    size = {"width": round(width * scale), "height": round(height * scale)}
+    display(output, raw=True, metadata={"image/png": size})
+
+
+def _to_png(svg: str) -> str:
+    try:
+        import resvg_py
+    except ImportError as error:
+        raise ImportError("Showing a graph needs `pip install resvg-py`.") from error
+    fonts = {"font_files": [USUAL_FONT], "skip_system_fonts": True, "serif_family": "DejaVu Sans"}
+    drawn = resvg_py.svg_to_bytes(svg, background="white", zoom=1.5, dpi=96, **fonts)  # type: ignore[arg-type]
+    png = io.BytesIO()
+    Image.open(io.BytesIO(bytes(drawn))).convert("RGB").quantize().save(png, "PNG", optimize=True)
+    return base64.b64encode(png.getvalue()).decode()

@@ -1,0 +1,90 @@
+"""Run the notebooks' own cells under the full profile, with fewer steps and pictures."""
+
+import os
+from contextlib import contextmanager
+
+import nbformat
+from course import NOTEBOOKS
+from nbclient import NotebookClient
+
+# Text in a notebook's code: what takes its place. Only counts change, and no cell is left out.
+FEWER = {
+    "01": {
+        "STEPS = 250": "STEPS = 3",
+        "LABELS = None": 'LABELS = ["golden retriever", 360]',
+        "steps=50": "steps=2",
+        "(0, 8, 16, 24, 32, 40, 49)": "(0, 0, 0, 0, 1, 1, 1)",
+        "(999, 888, 777, 666, 555, 444, 333, 222, 111, 0)": "(999, 0)",
+        "steps=10": "steps=2",
+        "[subject] * 24, steps=20": "[subject] * 2, steps=2",
+        "(0, 1, 2, 6)": "(0, 1, 6)",
+        "[scale][:6]": "[scale][:1]",
+        "for _ in range(6)": "for _ in range(1)",
+        "(2, 3, 5, 10, 25, 100)": "(2, 2, 2, 2, 3)",
+        "demo[4:]": "demo[7:]",
+        "for row in (0, 3)": "for row in (0,)",
+        "in counts] * 2": "in counts]",
+    },
+    "02": {
+        "steps=50": "steps=2",
+        ', "volcano", "pizza"]': "]",
+        '"] * 4': '"] * 2',
+    },
+    "03": {
+        "bundled = {}": 'bundled = {"per_class": 1}',
+        "steps=5500, batch_size=64": "steps=12, batch_size=4",
+        "steps=50,": "steps=3,",
+        "[0] * 32, steps=20": "[0] * 8, steps=3",
+    },
+    "04": {
+        ', "balloon", "volcano", "strawberry"]': "]",
+        "sample_latents(model, labels)": "sample_latents(model, labels, steps=2)",
+        "steps=10": "steps=3",
+        "solve(guided, 10)": "solve(guided, 3)",
+        "[4, 8, 16, 24]": "[2]",
+        "solve(predict, 100)": "solve(predict, 3)",
+        "100)] * 2": "100)]",
+        "solve(watched, 25)": "solve(watched, 3)",
+        "from ditlab import fast": 'from ditlab import fast\nfast.RECIPE = {**fast.RECIPE, "steps": 3}',
+        "    }\n)\nfor name": "    }, repeats=1\n)\nfor name",
+        "repeats=2": "repeats=1",
+        '"steps": row.steps': '"steps": 3',
+    },
+    "05": {"steps=20": "steps=2"},
+    "06": {"steps=20": "steps=2", "steps=10": "steps=2"},
+    "07": {
+        "steps=settings.steps": "steps=2",
+        "settings.steps if is_exact": "3 if is_exact",
+        "generator=seeded()).images": "num_inference_steps=2, generator=seeded()).images",
+    },
+    "08": {"call={}": 'call={"num_inference_steps": 2}'},
+    "09": {},
+    "10": {"steps=12": "steps=2"},
+}
+
+
+def brief(prefix):
+    """Return a notebook's code cells, made brief."""
+    (path,) = NOTEBOOKS.glob(f"{prefix}*.ipynb")
+    sources = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    for old, new in FEWER[prefix].items():
+        assert any(old in source for source in sources), f"{path.name} no longer has {old!r}"
+        sources = [source.replace(old, new) for source in sources]
+    return sources
+
+
+@contextmanager
+def kernel(hub, folder, **variables):
+    """Yield a function that runs code and returns what it prints, with `hub` as the only Hub."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": hub.address, "HF_HOME": str(hub.root.parent / "home")}
+    env |= {"HF_HUB_DISABLE_XET": "1", "DITLAB_PROFILE": "full", "DITLAB_OUTPUT": str(folder)}
+    client = NotebookClient(nbformat.v4.new_notebook(), startup_timeout=300)
+
+    def run(source):
+        client.nb.cells = [cell := nbformat.v4.new_code_cell(source)]
+        client.execute_cell(cell, 0)
+        return "".join(output.get("text", "") for output in cell.outputs)
+
+    with client.setup_kernel(cwd=folder, env=env | variables):
+        yield run
