@@ -3,8 +3,9 @@
 import os
 from contextlib import contextmanager
 
+import jupytext
 import nbformat
-from course import NOTEBOOKS
+from course import TEXT_COPIES
 from nbclient import NotebookClient
 
 # Text in a notebook's code: what takes its place. Only counts change, and no cell is left out.
@@ -45,7 +46,7 @@ FEWER = {
         "solve(predict, 100)": "solve(predict, 3)",
         "100)] * 2": "100)]",
         "solve(watched, 25)": "solve(watched, 3)",
-        "from ditlab import fast": 'from ditlab import fast\nfast.RECIPE = {**fast.RECIPE, "steps": 3}',
+        "import fast": 'import fast\nfast.RECIPE = {**fast.RECIPE, "steps": 3}',
         "    }\n)\nfor name": "    }, repeats=1\n)\nfor name",
         "repeats=2": "repeats=1",
         '"steps": row.steps': '"steps": 3',
@@ -65,8 +66,9 @@ FEWER = {
 
 def brief(prefix):
     """Return a notebook's code cells, made brief."""
-    (path,) = NOTEBOOKS.glob(f"{prefix}*.ipynb")
-    sources = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    (path,) = TEXT_COPIES.glob(f"{prefix}*.md")
+    cells = jupytext.read(path, fmt="md:myst").cells
+    sources = [cell.source for cell in cells if cell.cell_type == "code"]
     for old, new in FEWER[prefix].items():
         assert any(old in source for source in sources), f"{path.name} no longer has {old!r}"
         sources = [source.replace(old, new) for source in sources]

@@ -6,11 +6,14 @@ process of its own, without torchax. It does not cover torch.compile.
 """
 
 import torch
+from diffusers.utils import torch_utils
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 backend_registration._setup_privateuseone_for_python_backend("pretend")
+# diffusers avoids float64 on the devices in this list, as it does on MPS.
+torch_utils._DTYPE_UNSUPPORTED_DEVICES[torch.float64] |= {"pretend"}
 DEVICE, CPU, aten = torch.device("pretend:0"), torch.device("cpu"), torch.ops.aten
 CROSSES_DEVICES = {aten._to_copy, aten.copy_, aten.to}
 TAKES_CPU_INDICES = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}

@@ -23,6 +23,7 @@ def test_an_independent_classifier_names_its_samples(vae):
     model = ditlab.load_dit()
     assert len(ditlab.class_names(model)) == 24
     labels = list(range(24)) * 4  # the model card's second row
+    vae = ditlab.fast.accelerate(vae, "fp32" if vae.device.type != "cpu" else "fp32-winograd")
     pictures = ditlab.decode(vae, ditlab.sample_latents(model, labels, steps=25))
     _, known_labels, known = training_set()
     named = ditlab.quality.Judge(known, known_labels)(pictures)

@@ -59,9 +59,9 @@ def test_dpm_solver_equals_the_diffusers_pipeline(tiny):
 @pytest.mark.parametrize("steps", [2, 1000])
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_ends_of_the_step_range(tiny, sampler, steps):
-    walk = list(ditlab.sample_steps(tiny, 0, sampler=sampler, steps=steps))
-    assert len(walk) == steps
-    assert_near(walk[-1].latents, walk[-1].clean, 1e-3)
+    trajectory = list(ditlab.sample_steps(tiny, 0, sampler=sampler, steps=steps))
+    assert len(trajectory) == steps
+    assert_near(trajectory[-1].latents, walk[-1].clean, 1e-3)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike, atomic, locked
@@ -71,7 +72,7 @@ def _save(path: Path, run: Run, origin: dict[str, Any]) -> None:
     }
     try:
         with atomic(path) as draft, draft.open("wb") as file:
-            torch.save(content, file)
+            torch.save(send_to_device(content, "cpu"), file)  # so that it opens on any machine
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         raise OSError(
             f"Could not write the checkpoint {path} ({error}). Any earlier one is still whole. "
