@@ -34,7 +34,7 @@ def sample(dit: Any, flux: Any, seed: int) -> torch.Tensor:
     rng = random.Random(seed)
     if seed % 4 != 3:
         sampler, scale = rng.choice(["ddpm", "dpm++"]), rng.uniform(1, 5)
-        options = {"sampler": sampler, "steps": 16, "cfg_scale": scale, "seed": seed}
+        options: Any = {"sampler": sampler, "steps": 16, "cfg_scale": scale, "seed": seed}
         return ditlab.sample_latents(dit, range(SET_SIZE), **options)
     choices: list[Any] = [scenes.SUBJECTS, [*scenes.SETTINGS], [*scenes.SIZES]]
     prompts = []

@@ -61,7 +61,7 @@ def test_dpm_solver_equals_the_diffusers_pipeline(tiny):
 def test_the_ends_of_the_step_range(tiny, sampler, steps):
     trajectory = list(ditlab.sample_steps(tiny, 0, sampler=sampler, steps=steps))
     assert len(trajectory) == steps
-    assert_near(trajectory[-1].latents, walk[-1].clean, 1e-3)
+    assert_near(trajectory[-1].latents, trajectory[-1].clean, 1e-3)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -10,9 +10,9 @@ from PIL import Image
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike
 from ditlab.common._hub import hub_model, locate
-from ditlab.common._model_folder import CONFIG, model_folder, weight_files
+from ditlab.common._model_folder import CONFIG, from_pretrained, model_folder
 from ditlab.common._output import progress_bar
-from ditlab.common._weights import read_file, read_json
+from ditlab.common._weights import read_json
 from ditlab.specs import SOURCES
 
 # The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
@@ -35,19 +35,11 @@ def load_vae(
     kind = read_json(folder / CONFIG).get("_class_name")
     if kind != "AutoencoderKL":
         raise ValueError(f"{folder} holds a {kind}, not an AutoencoderKL. Pass 'ema' or 'mse'.")
-    files = weight_files(folder)
-    for file in files:  # for its errors, which name the cause where diffusers' do not
-        read_file(file)
-    first = files[0]
-    vae, report = AutoencoderKL.from_pretrained(
-        folder,
-        torch_dtype=dtype,
-        use_safetensors=first.suffix == ".safetensors",
-        variant=first.suffixes[0][1:] if len(first.suffixes) > 1 else None,
-        output_loading_info=True,
-    )
+    vae, report = from_pretrained(AutoencoderKL, folder, dtype)
     if missing := report["missing_keys"]:
-        raise ValueError(f"{first} is not this VAE's weights: it lacks {missing[0]}. Replace it.")
+        raise ValueError(
+            f"{folder} has a file that is not this VAE's weights: it lacks {missing[0]}."
+        )
     return vae.to(device).eval()
 
 

@@ -43,7 +43,7 @@ def _checked(name: Any, origin: str) -> "torch.device":
         raise unknown from None
     if device.type == "cpu" or (origin != _VARIABLE and device.type not in ("cuda", "mps")):
         return device
-    backend = getattr(torch, device.type, None)
+    backend: Any = getattr(torch, device.type, None)
     if not hasattr(backend, "device_count"):
         raise unknown
     way_out = f"Leave {origin} out, or set it to 'cpu'."

@@ -89,7 +89,8 @@ def _connect(repo: str, **options: Any) -> tuple[Any, Callable[[str], Path]]:
 class _DownloadBar(TextBar):
     def __init__(self, *args: Any, **options: Any) -> None:
         is_off = huggingface_hub.utils.are_progress_bars_disabled() or not wants_progress()
-        super().__init__(*args, **options | {"disable": is_off})
+        options["disable"] = is_off
+        super().__init__(*args, **options)
 
 
 def _is_hub_id(text: str) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from ditlab.common._weights import read_json
+from ditlab.common._weights import read_file, read_json
 
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
@@ -50,3 +51,16 @@ def weight_files(folder: Path) -> list[Path]:
         if not file.is_file():
             raise FileNotFoundError(f"The shard {file} is missing. Download or save it again.")
     return files
+
+
+def from_pretrained(kind: Any, folder: Path, dtype: Any) -> tuple[Any, dict[str, list[str]]]:
+    """Load a diffusers or transformers model, and return the library's report on its keys too."""
+    files = weight_files(folder)
+    variant = next((one for one in ("fp16", "bf16") if f".{one}" in files[0].suffixes), None)
+    options = {"use_safetensors": files[0].suffix == ".safetensors", "variant": variant}
+    try:
+        return kind.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True, **options)
+    except Exception as error:  # each library has its own kinds
+        for file in files:
+            read_file(file)  # whose errors name the cause
+        raise OSError(f"Could not load {folder} ({error}). Download or save it again.") from error

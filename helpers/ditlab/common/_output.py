@@ -26,7 +26,7 @@ def wants_progress() -> bool:
 class TextBar(tqdm):
     """A bar that erases itself. A widget would come back from a saved notebook as an error."""
 
-    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+    def __init__(self, *args: Any, **options: Any) -> None:
         if hasattr(get_ipython(), "kernel"):
             options = {"file": _ErasingLine(), "ncols": 90, "position": 0, "leave": False} | options
         super().__init__(*args, **options)

@@ -1,8 +1,8 @@
 """A Flux pipeline's files: in a folder, in the cache, or still on the Hub."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from transformers import AutoConfig, CLIPTextModel, T5EncoderModel
 from ditlab.common import _model_folder
 from ditlab.common._hub import explained, model_files
 from ditlab.common._model_folder import CONFIG, PIPELINE_INDEX
-from ditlab.common._weights import read_file, read_json
+from ditlab.common._weights import read_json
 
 MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
@@ -64,9 +64,7 @@ def empty_model(folder: Path) -> Any:
 
 def load_model(folder: Path, dtype: torch.dtype) -> Any:
     """The libraries only log weights that they drop or make up. Here that is an error."""
-    with explained_load(folder, _model_folder.weight_files(folder)):
-        kind = _model_class(folder)
-        model, report = kind.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
+    model, report = _model_folder.from_pretrained(_model_class(folder), folder, dtype)
     if extra := [key for key in report["unexpected_keys"] if not key.startswith(_OTHER_HALVES)]:
         raise misfit(folder, f"also has {min(extra)}")
     if report["missing_keys"]:
@@ -80,16 +78,6 @@ def misfit(path: Path, problem: str) -> ValueError:
         "bfloat16 file instead. A LoRA goes to load_lora_weights; to save one into a pipeline, "
         "call fuse_lora and unload_lora_weights first. Otherwise, check dev against schnell."
     )
-
-
-@contextmanager
-def explained_load(folder: Path, files: Sequence[Path] = ()) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each part's loader has its own kinds
-        for file in files:
-            read_file(file)  # whose errors name the cause
-        raise OSError(f"Could not load {folder} ({error}). {_AGAIN}") from error
 
 
 def _model_class(folder: Path) -> Any:

@@ -74,8 +74,10 @@ def load_flux(
                 warnings.warn(notice, stacklevel=2)
             models = {"transformer": _load_transformer(transformer or root, root, chosen)}
             models |= {name: _files.load_model(root / name, chosen) for name in _files.MODELS[1:]}
-            with _files.explained_load(root):
+            try:
                 pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=chosen)
+            except Exception as error:  # each tokenizer's loader has its own kinds
+                raise OSError(f"Could not load {root} ({error}). Download it again.") from error
     if offload == "model":
         pipe.enable_model_cpu_offload(device=where)
     elif offload == "sequential":

@@ -21,8 +21,9 @@ class Stages:
         self.settings = settings_of(pipe)
         check_portable(pipe)
         # Without the VAE's encoder, which is never used.
-        parts = {name: getattr(pipe.vae, name, None) for name in ("post_quant_conv", "decoder")}
-        decoder = torch.nn.Sequential(OrderedDict(item for item in parts.items() if item[1]))
+        layers = dict(pipe.vae.named_children())
+        parts = [(name, layers[name]) for name in ("post_quant_conv", "decoder") if name in layers]
+        decoder = torch.nn.Sequential(OrderedDict(parts))
         modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2, "vae": decoder}
         self.weights: dict[str, Arrays] = {}
         self._apply = {}

@@ -69,8 +69,16 @@ def _to_png(svg: str) -> str:
         import resvg_py
     except ImportError as error:
         raise ImportError("Showing a graph needs `pip install resvg-py`.") from error
-    fonts = {"font_files": [USUAL_FONT], "skip_system_fonts": True, "serif_family": "DejaVu Sans"}
-    drawn = resvg_py.svg_to_bytes(svg, background="white", zoom=1.5, dpi=96, **fonts)  # type: ignore[arg-type]
+    serif = str(Path(USUAL_FONT).with_name("STIXGeneral.ttf"))  # as narrow as Graphviz's Times
+    drawn = resvg_py.svg_to_bytes(
+        svg,
+        background="white",
+        zoom=1.5,
+        dpi=96,
+        skip_system_fonts=True,
+        font_files=[USUAL_FONT, serif],
+        serif_family="STIXGeneral",
+    )
     png = io.BytesIO()
     Image.open(io.BytesIO(bytes(drawn))).convert("RGB").quantize().save(png, "PNG", optimize=True)
     return base64.b64encode(png.getvalue()).decode()
