@@ -1,6 +1,7 @@
 """The site builds, a broken link stops it, and the manual keeps up with the package."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def test_the_site_fails_on_broken_links_and_on_nothing_else(tmp_path):
     with (tmp_path / "docs" / "dit.md").open("a") as page:
         page.write("\n[a](no_such_page.md) [b](flux.md#no-such-heading)\n")
     command = ["make", "-C", ROOT, "-o", "setup", "docs", f"SITE={tmp_path / 'build' / 'site'}"]
-    command += [f"SOURCE={tmp_path}", f"RUN={sys.executable} -m"]
+    command += [f"SOURCE={tmp_path}", f"RUN={shlex.quote(sys.executable)} -m"]
     done = subprocess.run(command, capture_output=True, text=True)
     warnings = [line for line in done.stderr.splitlines() if "WARNING" in line or "ERROR" in line]
     assert done.returncode and len(warnings) == 2, done.stderr

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import urllib.error
 import urllib.request
 
@@ -135,7 +134,7 @@ def test_progress_bars_leave_nothing_in_a_saved_notebook(address, page, tmp_path
 
 
 def test_the_site_reads_on_a_phone_with_no_network(page, tmp_path):
-    command = ["make", "-C", ROOT, "docs", f"SITE={tmp_path / 'site'}", f"RUN={sys.executable} -m"]
+    command = ["make", "-C", ROOT, "docs", f"SITE={tmp_path / 'site'}"]
     subprocess.run(command, check=True)
     page.set_viewport_size({"width": 390, "height": 800})
     page.context.set_offline(True)

@@ -51,7 +51,8 @@ def compile_for_sizes(
     if tune:
         use_onednn(transformer)
     transformer._eager_forward = getattr(transformer, "_eager_forward", transformer.forward)
-    compiled = compile_function(lambda model, **inputs: model._eager_forward(**inputs), **options)
+    # The name `kwargs` ends up in the graph. It is diffusers', so that both find one disk cache.
+    compiled = compile_function(lambda model, **kwargs: model._eager_forward(**kwargs), **options)
     transformer.forward = MethodType(_marked(compiled, (low, high)), transformer)
     fresh = {"transformer": transformer, "text_encoder": clip}
     fast = FluxPipeline(**pipe.components | fresh | {"scheduler": copy.deepcopy(pipe.scheduler)})
