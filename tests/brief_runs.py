@@ -8,7 +8,7 @@ import nbformat
 from course import TEXT_COPIES
 from nbclient import NotebookClient
 
-# Text in a notebook's code: what takes its place. Only counts change, and no cell is left out.
+# Text in a notebook's code: what takes its place. No cell or assertion is left out.
 FEWER = {
     "01": {
         "STEPS = 250": "STEPS = 3",
@@ -52,7 +52,11 @@ FEWER = {
         '"steps": row.steps': '"steps": 3',
     },
     "05": {"steps=20": "steps=2"},
-    "06": {"steps=20": "steps=2", "steps=10": "steps=2"},
+    "06": {
+        "steps=20": "steps=2",
+        # Random weights leave a latent hundreds of times too large, which would swamp bfloat16.
+        "steps=10).to(model.device)": "steps=2).to(model.device); latent /= latent.std()",
+    },
     "07": {
         "steps=settings.steps": "steps=2",
         "settings.steps if is_exact": "3 if is_exact",

@@ -227,3 +227,12 @@ def test_the_loop_takes_any_model_and_loss(path):
         return optimizers
 
     assert torch.equal(fit(line, loss, recipe, optimizers=idle, stop_at=3).model.bias, line.bias)
+
+
+def test_a_place_that_cannot_be_written_costs_no_step(path, tmp_path):
+    path.touch()
+    model, calls = counting(fresh())
+    for place, message in [(path / "run.pt", "Could not write"), (tmp_path, "is a folder")]:
+        with pytest.raises(OSError, match=message):
+            run(model, checkpoint=place)
+    assert not calls

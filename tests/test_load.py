@@ -201,3 +201,10 @@ class TestWorkAroundsAreStillNeeded:
         stock.transformer_blocks[1].norm1.emb = stock.transformer_blocks[0].norm1.emb
         with pytest.raises(RuntimeError, match="share memory"):
             stock.save_pretrained(tmp_path)
+
+
+def test_save_dit_keeps_what_the_weights_do_not_reveal(named, tmp_path):
+    ditlab.save_dit(named, tmp_path / "new" / "a.safetensors")
+    again = ditlab.load_dit(tmp_path / "new" / "a.safetensors", device="cpu")
+    assert_is_tiny(again)
+    assert ditlab.class_names(again) == ditlab.class_names(named)

@@ -72,7 +72,7 @@ def check_compiler(device: str | torch.device = "cpu") -> None:
         gpu = " On a GPU it also needs Triton, and a V100 or newer." * (device.type == "cuda")
         raise OSError(
             f"torch.compile needs a C++ compiler that works, and a trial with {name} failed "
-            f"({cause}). {_INSTALL}{gpu}"
+            f"({cause}). {_INSTALL}{gpu} Then restart Python."
         )
 
 

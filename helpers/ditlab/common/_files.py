@@ -42,15 +42,17 @@ def locked(target: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout  # here, since reading a bundle must not need it
 
     real = target.resolve()
-    real.parent.mkdir(parents=True, exist_ok=True)
     lock_file = lock_path(real)
     try:
+        real.parent.mkdir(parents=True, exist_ok=True)
         held = FileLock(lock_file, timeout=0).acquire()
     except Timeout:
         raise BlockingIOError(
             f"Another program or notebook is writing {target}. Wait for it, stop it, or choose "
             "another name."
         ) from None
+    except OSError as error:
+        raise OSError(f"Could not write beside {target} ({error}). Check its folder.") from error
     with held:
         try:
             for scratch in real.parent.glob(f"{PARTIAL}*"):

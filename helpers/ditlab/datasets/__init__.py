@@ -1,6 +1,8 @@
-"""Pictures to train on: a folder of your own, the bundled emoji, and the mini Flux's scenes."""
+"""Pictures to train on: the bundled emoji, and the mini Flux's scenes.
+
+Folders of your own are read here too, by what `ditlab.training` exports as `read_folder`.
+"""
 
 from ditlab.datasets import emoji, scenes
-from ditlab.datasets._folder import Pictures, read_folder
 
-__all__ = ["Pictures", "emoji", "read_folder", "scenes"]
+__all__ = ["emoji", "scenes"]

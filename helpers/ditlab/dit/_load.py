@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from diffusers import DiTTransformer2DModel
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from ditlab.common._checks import whole_number
 from ditlab.common._devices import pick_device, pick_dtype
@@ -88,7 +88,7 @@ def save_dit(
     heads, names = model.config.num_attention_heads, class_names(model)
     notes = {FORMAT_KEY: 1, "num_heads": heads, "class_names": names}
     with atomic(path) as draft:
-        save_file(weights, draft, {"format": "pt", "ditlab": json.dumps(notes)})
+        draft.write_bytes(save(weights, {"format": "pt", "ditlab": json.dumps(notes)}))
 
 
 def _not_a_dit(path: Path, reason: str) -> ValueError:

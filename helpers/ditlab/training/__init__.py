@@ -1,6 +1,6 @@
 """Train a DiT on a folder of pictures. Notebook 03 teaches it; docs/training.md has the details."""
 
-from ditlab.datasets import Pictures, read_folder
+from ditlab.datasets._folder import Pictures, read_folder
 from ditlab.datasets.emoji import emoji_folder
 from ditlab.training._dit import diffusion_loss, train, variance_loss
 from ditlab.training._loop import Trained, fit
