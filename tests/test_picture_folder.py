@@ -161,6 +161,7 @@ def test_bundled_pictures(tmp_path, monkeypatch):
         ["train/cat/1.png", "train/dog/1.png", "val/cat/1.png", "val/dog/1.png"],
         ["Test/1.png", "Train/cat/1.png", "Train/dog/1.png"],
         ["seg_test/cat/1.png", "seg_train/cat/1.png", "seg_train/dog/1.png"],
+        ["train/cat/1.png", "train/dog/1.png", "unlabelled/1.png"],
         ["pets/train/cat/1.png", "pets/valid/cat/1.png"],
     ],
 )

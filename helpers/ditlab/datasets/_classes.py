@@ -49,15 +49,10 @@ def _second_look(root: Path, classes: Classes, notices: list[str]) -> tuple[Clas
         for name, files in classes.items()
     }
     nested = [name for name in classes if "" not in below[name]]
-    splits = [name for name in classes if re.fullmatch(rf"({_SPLIT})\d*", name.casefold())]
-    named_so = [
-        name for name in nested if re.search(rf"(\b|_)({_SPLIT})(\b|_|\d)", name.casefold())
-    ]
-    if len(splits) > 1 or (len(named_so) > 1 and len(nested) == len(classes)):
-        names = splits if len(splits) > 1 else named_so
-        train = next((name for name in names if "train" in name.casefold()), names[0])
+    if splits := _splits(below):
+        train = next((name for name in splits if "train" in name.casefold()), splits[0])
         raise ValueError(
-            f"{root} holds the splits {', '.join(names)}, not classes. Pass one of them, such as "
+            f"{root} holds the splits {', '.join(splits)}, not classes. Pass one of them, such as "
             f"{root / train}. If they are classes, pass as_is=True."
         )
     first, *others = classes
@@ -75,6 +70,17 @@ def _second_look(root: Path, classes: Classes, notices: list[str]) -> tuple[Clas
             f"classes, pass a folder such as {root / first}. If not, pass as_is=True."
         )
     return classes, notices
+
+
+def _splits(below: dict[str, set[str]]) -> list[str]:
+    """A class may be called "train" or "test tube", so one such name is not enough."""
+    exact = [name for name in below if re.fullmatch(rf"({_SPLIT})\d*", name.casefold())]
+    partly = [name for name in below if re.search(rf"(\b|_)({_SPLIT})(\b|_|\d)", name.casefold())]
+    holds_classes = any(len(below[name]) > 1 and "" not in below[name] for name in exact)
+    if len(exact) > 1 or (holds_classes and len(below) > 1):
+        return exact
+    are_all_nested = not any("" in inside for inside in below.values())
+    return partly if len(partly) > 1 and are_all_nested else []
 
 
 def _entries(folder: Path, left_out: list[str]) -> tuple[list[Path], list[Path]]:

@@ -47,8 +47,9 @@ def load_flux(
     if isinstance(transformer, str | os.PathLike):
         transformer = locate(transformer, SOURCES["flux"], lambda r: hub_model(r, "transformer"))
     elif isinstance(transformer, FluxTransformer2DModel):
-        if asked not in (None, asked := transformer.dtype):
-            raise ValueError(f"This transformer is in {asked}. Cast it, or leave dtype out.")
+        if asked not in (None, transformer.dtype):
+            raise ValueError(f"This transformer is in {transformer.dtype}. Leave dtype out.")
+        asked = transformer.dtype
     elif transformer is not None:
         kind = type(transformer).__name__
         raise ValueError(f"transformer must be a FluxTransformer2DModel or a path, not a {kind}.")
