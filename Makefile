@@ -7,7 +7,8 @@ SITE := build/site
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 RUN := $(VENV)/bin/python -m
 # Two workers, since each needs several GB. A notebook's cells stay together, in order.
-IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope
+# Files go in their own order, which ends with short ones, so that neither worker waits long.
+IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope --no-loadscope-reorder
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
