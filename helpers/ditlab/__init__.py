@@ -5,4 +5,4 @@ Each name is imported when first used, so `import ditlab` itself does not load t
 
 from ditlab.common._lazy import attach_stub
 
-__getattr__, __dir__, __all__ = attach_stub(__file__)
+__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)

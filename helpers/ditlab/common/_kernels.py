@@ -58,6 +58,11 @@ def quote_library_paths() -> None:
     CppBuilder.get_command_line = get_command_line  # type: ignore[method-assign, assignment]
 
 
+def no_dispatch_modes() -> Any:
+    """Return a context whose ops no TorchDispatchMode sees."""
+    return torch._C._DisableTorchDispatch()
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -68,6 +73,7 @@ def written_by(op: Any, args: Any) -> list[Any]:
     return [value for one, value in pairs if one.alias_info and one.alias_info.is_write]
 
 
+@functools.cache
 def decomposition(op: Any) -> Any:
     """Return the function that writes an op such as `linear` as simpler ones, if there is one."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

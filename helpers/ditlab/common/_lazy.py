@@ -4,22 +4,23 @@ The lazy-loader library does this, but `import ditlab` must work with nothing el
 notebook imports it in order to install the rest, and a bundle's requirements are fixed for good.
 """
 
-import ast
 import importlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 
-def attach_stub(file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+def attach_stub(
+    package: str, file: str
+) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """Return `__getattr__`, `__dir__` and `__all__` for the imports in a package's .pyi file."""
-    stub = ast.parse(Path(file).with_suffix(".pyi").read_bytes())
-    imports = [line for line in stub.body if isinstance(line, ast.ImportFrom)]
-    homes = {alias.name: str(line.module) for line in imports for alias in line.names}
+    # Plain `open` and `split`, since importing pathlib and ast would double the import time.
+    with open(file.removesuffix(".py") + ".pyi", encoding="utf-8") as stub:  # noqa: PTH123
+        lines = [line.split() for line in stub if line.startswith("from ")]
+    homes = {name: home for _, home, _, name, _, _ in lines}  # from HOME import NAME as NAME
 
     def get(name: str) -> Any:
         if name not in homes:
-            raise AttributeError(f"{Path(file).parent.name} has no attribute {name!r}", name=name)
+            raise AttributeError(f"module {package!r} has no attribute {name!r}", name=name)
         if homes[name] == "ditlab":
             return importlib.import_module(f"ditlab.{name}")
         return getattr(importlib.import_module(homes[name]), name)

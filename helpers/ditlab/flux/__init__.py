@@ -5,4 +5,4 @@ The names in __init__.pyi are imported when first used, since `deploy` shares `_
 
 from ditlab.common._lazy import attach_stub
 
-__getattr__, __dir__, __all__ = attach_stub(__file__)
+__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ditlab.common._kernels import TorchDispatchMode, decomposition, written_by
+from ditlab.common._kernels import TorchDispatchMode, decomposition, no_dispatch_modes, written_by
 from ditlab.tenstorrent.tracing import _flops
 from ditlab.tenstorrent.tracing._names import Paths
 from ditlab.tenstorrent.tracing._state import Snapshot
@@ -117,8 +117,9 @@ class Recorder(TorchFunctionMode):
         if not self._listening:
             return func(*args, **kwargs)
         with self._listen(False):
-            args, kwargs, self._kernels.flops = self._plain(args), self._plain(kwargs), 0
-            inputs = [*tensors_in([args, kwargs])]
+            inputs, self._kernels.flops = [*tensors_in([args, kwargs])], 0
+            if self._tracer.TracedTorchTensor in map(type, inputs):
+                args, kwargs = self._plain(args), self._plain(kwargs)
             input_shapes = [tuple(tensor.shape) for tensor in inputs]
             result = func(*args, **kwargs)
             func = getattr(func, "overloadpacket", func)  # a kernel that TorchScript called
@@ -130,9 +131,10 @@ class Recorder(TorchFunctionMode):
                 self.ops.append(
                     op := Op(name, self._path, input_shapes, shapes, self._kernels.flops)
                 )
-                placeholders = self._tracer.TracedTorchTensor.__torch_function__(
-                    op, (), [self._placeholder(tensor) for tensor in inputs]
-                )
+                with no_dispatch_modes():  # ttnn's own ops need no counting
+                    placeholders = self._tracer.TracedTorchTensor.__torch_function__(
+                        op, (), [self._placeholder(tensor) for tensor in inputs]
+                    )
                 self._placeholders.update(zip(outputs, placeholders, strict=False))
         return result
 
