@@ -12,7 +12,8 @@ PACKAGE = ROOT / "helpers" / "ditlab"
 
 
 def test_import_is_light():
-    code = "import sys, ditlab; print({'torch', 'jax', 'ttnn', 'diffusers'} & set(sys.modules))"
+    heavy = "('torch', 'jax', 'ttnn', 'diffusers')"
+    code = f"import sys, ditlab; print(set(filter(sys.modules.get, {heavy})))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
