@@ -38,10 +38,8 @@ def compile_for_sizes(
             "This pipeline is offloaded to RAM, so its transformer cannot be compiled whole. "
             "Use a GPU that holds it (40 GB for FLUX.1), or the mini."
         )
-    device, uses_inductor = (
-        pipe.transformer.device,
-        options.get("backend", "inductor") == "inductor",
-    )
+    device = pipe.transformer.device
+    uses_inductor = options.get("backend", "inductor") == "inductor"
     options["disable"] = options.get("disable") or (uses_inductor and not may_compile(device))
     if uses_inductor and not {"mode", "options"} & {*options} and (tune or device.type == "cuda"):
         options |= compile_options(device)

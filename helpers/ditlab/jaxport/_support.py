@@ -5,10 +5,10 @@ from typing import Any
 
 import diffusers
 
+from ditlab.flux._files import MODELS
 from ditlab.flux._inputs import STEP
 from ditlab.flux._pipeline import FluxPipeline
 
-_MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 # Options of the Euler scheduler that change more than its noise levels, and their usual values.
 _EULER = {"stochastic_sampling": False, "num_train_timesteps": 1000, "use_flow_sigmas": False}
 
@@ -40,7 +40,7 @@ def _unported(pipe: Any) -> Iterator[str]:
         yield f"a VAE of the class {type(pipe.vae).__name__}"
     if getattr(pipe.vae, "use_tiling", False):
         yield "the VAE's enable_tiling()"
-    for name in _MODELS:
+    for name in MODELS:
         if (model := getattr(pipe, name)) is None:
             yield f"a pipeline without its {name}"
         elif hasattr(model, "_orig_mod"):
