@@ -1,13 +1,15 @@
 """The mini Flux's training data: latents of any size, prompts, and the CLIP tokenizer."""
 
+import itertools
 import json
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from tokenizers import pre_tokenizers, trainers
 from transformers import AutoTokenizer, CLIPTokenizer, T5EncoderModel
 
@@ -29,8 +31,15 @@ TEXT_TOKENS = 20
 PROMPTS = 5000
 # Each scene is encoded once: a core of 16 latent cells with a margin of 3.
 CORE, MARGIN = 16, 3
+SIDE = 8 * (CORE + 2 * MARGIN)
 # Mixed into some prompts, so that words the model does not know do little harm.
 FILLERS = "cute happy nice old lovely my one funny brave sleepy with hat very and photo is".split()  # noqa: SIM905
+# Dark backgrounds that no prompt names, and none of them the night's blue.
+BACKDROPS = {
+    "charcoal": ("#26262b", "#46464e", "#46464e", "#62626c"),
+    "forest": ("#173a3c", "#2f5a5e", "#2f5a5e", "#49767c"),
+    "wine": ("#451f3f", "#6e3c64", "#6e3c64", "#8c567e"),
+}
 
 type Parts = tuple[str | None, str | None, int | None]
 
@@ -49,13 +58,27 @@ def load_data(folder: Path) -> Data:
     prompts, parts = all_prompts()
     path = folder / "data.pt"
     if not path.exists():
-        side = 8 * (CORE + 2 * MARGIN)
-        vae = ditlab.fast.accelerate(ditlab.load_vae("ema"))
-        latents = ditlab.encode(vae, [paint(scene, side, side) for scene in scenes])
+        latents = _encode([paint(scene, SIDE, SIDE) for scene in scenes])
         with ditlab.atomic(path) as draft:
             torch.save([latents, t5_states(prompts)], draft)
     latents, states = torch.load(path)
     return Data({scene: row for row, scene in enumerate(scenes)}, latents, prompts, parts, states)
+
+
+def with_backdrops(data: Data, folder: Path) -> Data:
+    """Add every subject, upright, on each of the dark backdrops."""
+    every = itertools.product(SUBJECTS, BACKDROPS, SIZES, [0], (False, True))
+    scenes, path = [Scene(*parts) for parts in every], folder / "backdrops.pt"
+    if not path.exists():
+        pictures = [paint(one, SIDE, SIDE, colours=BACKDROPS[one.setting]) for one in scenes]
+        with ditlab.atomic(path) as draft:
+            torch.save(_encode(pictures), draft)
+    rows = {scene: row for row, scene in enumerate([*data.scenes, *scenes])}
+    return replace(data, scenes=rows, latents=torch.cat([data.latents, torch.load(path)]))
+
+
+def _encode(pictures: list[Image.Image]) -> torch.Tensor:
+    return ditlab.encode(ditlab.fast.accelerate(ditlab.load_vae("ema")), pictures)
 
 
 def all_prompts() -> tuple[list[str], list[Parts]]:

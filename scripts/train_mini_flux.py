@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 from flux_data import (
+    BACKDROPS,
     CORE,
     Data,
     choose_scene,
@@ -34,12 +35,13 @@ from ditlab.training import Recipe
 
 
 class Lesson(NamedTuple):
-    """What one step trains on, and how hard."""
+    """What one step trains on."""
 
-    rate: float
     share_large: float  # of canvases: small ones teach the subjects, large ones where the middle is
     share_noisy: float  # of samples at the high noise that settles subject and layout
     guidance_marks: tuple[float, float]  # see choose_scene
+    share_without_t5: float = 0.08
+    share_dark: float = 0.0  # of samples that stand on a dark backdrop: see refine_mini_flux.py
 
 
 BROAD = Recipe(steps=6000, learning_rate=3e-3, warmup_steps=100, ema_decay=0.995)
@@ -48,6 +50,7 @@ STEPS = BROAD.steps + SHARP.steps
 TOKENS_PER_BATCH = 1536  # a step has two batches, each of one shape
 SMALL_SHAPES = [(r, c) for r in range(8, 12) for c in range(8, 12)]
 LARGE_SHAPES = [(r, c) for r in range(8, 28) for c in range(8, 28) if 121 < r * c <= 264]
+BACKGROUND_SETTLED = 0.88  # below this much noise, the picture shows what its background is
 # Guidance is embedded as sines of 1000 times its value. Only the slow ones say anything smooth.
 SLOW_WAVES = (torch.arange(256) % 128 >= 86).float()
 
@@ -55,13 +58,13 @@ SLOW_WAVES = (torch.arange(256) % 128 >= 86).float()
 def lesson_at(step: int) -> Lesson:
     """First all poses alike; then mostly the upright ones, which the default guidance asks for."""
     if step < BROAD.steps:
-        return Lesson(BROAD.rate(step), 0.15 if step < BROAD.steps / 5 else 0.7, 0.35, (3, 8))
-    return Lesson(SHARP.rate(step - BROAD.steps), 0.55, 0.2, (2, 3.2))
+        return Lesson(0.15 if step < BROAD.steps / 5 else 0.7, 0.35, (3, 8))
+    return Lesson(0.55, 0.2, (2, 3.2))
 
 
 class BothStages(Recipe):
     def rate(self, step: int) -> float:
-        return lesson_at(step).rate
+        return BROAD.rate(step) if step < BROAD.steps else SHARP.rate(step - BROAD.steps)
 
 
 def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
@@ -115,8 +118,6 @@ def flow_loss(
         choose_scene(data.parts[p], g, lesson.guidance_marks, rng)
         for p, g in zip(prompts, guidance, strict=True)
     ]
-    clean = stretch(data.latents[[data.scenes[scene] for scene in scenes]], rows, columns)
-    clean = torch.nn.functional.pixel_unshuffle(clean, 2).flatten(2).mT  # (n, tokens, 16)
     # Now and then one encoder gets the empty prompt, so that the model learns to read both.
     muted, prompt = torch.rand(count), torch.tensor(prompts)
     t = torch.where(
@@ -124,11 +125,16 @@ def flow_loss(
         1 - 0.2 * torch.rand(count),
         (torch.randn(count) + 0.3).sigmoid(),
     )
+    for row, scene in enumerate(scenes if lesson.share_dark else ()):
+        if t[row] < BACKGROUND_SETTLED and rng.random() < lesson.share_dark:
+            scenes[row] = scene._replace(setting=rng.choice(list(BACKDROPS)), tilt=0)
+    clean = stretch(data.latents[[data.scenes[scene] for scene in scenes]], rows, columns)
+    clean = torch.nn.functional.pixel_unshuffle(clean, 2).flatten(2).mT  # (n, tokens, 16)
     noise = torch.randn_like(clean)
     ids = position_ids(rows, columns)
     velocity = models["flux"](
         hidden_states=clean.lerp(noise, t[:, None, None]),
-        encoder_hidden_states=data.t5_states[prompt * (muted > 0.08)].float(),
+        encoder_hidden_states=data.t5_states[prompt * (muted > lesson.share_without_t5)].float(),
         pooled_projections=models["clip"](clip_ids[prompt * (muted < 0.92)]).pooler_output,
         timestep=t,
         guidance=torch.tensor(guidance),

@@ -45,20 +45,23 @@ CLASS_NAMES = tuple(sorted(USUAL_BACKGROUND))
 MINI_PER_CLASS = 150  # the mini DiT was trained on pictures 0 to 149 of each class
 
 
-def background(name: str) -> Image.Image:
-    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in BACKGROUNDS[name]])
+def background(name: str | Sequence[str]) -> Image.Image:
+    """Return one of `BACKGROUNDS`, or one with four colours of your own."""
+    colours = BACKGROUNDS[name] if isinstance(name, str) else name
+    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in colours])
     rows = [np.interp(np.arange(SIDE), (0, 86, 90, SIDE - 1), channel) for channel in stops.T]
     column = np.stack(rows, axis=-1).round().astype(np.uint8)
     return Image.fromarray(np.repeat(column[:, None], SIDE, axis=1))
 
 
-def draw(name: str, index: int) -> Image.Image:
-    """Return picture number `index` of a class. It is the same on every call."""
+def draw(name: str, index: int, *, upright: bool = False) -> Image.Image:
+    """Return picture number `index` of a class, with its tilt or `upright`. It never changes."""
     rng = random.Random(f"{name}/{index}")
     subject = Image.open(data_path(f"emoji/{name}/{STYLES[index % len(STYLES)]}.png")).copy()
     if rng.random() < 0.5:
         subject = ImageOps.mirror(subject)
-    subject = subject.rotate(rng.choice(TILTS), Image.Resampling.BICUBIC, expand=True)
+    tilt = rng.choice(TILTS)
+    subject = subject.rotate(0 if upright else tilt, Image.Resampling.BICUBIC, expand=True)
     size = rng.choice(list(OFFSETS_BY_SIZE))
     subject = ImageOps.pad(subject.crop(subject.getbbox()), (size, size), Image.Resampling.LANCZOS)
     weights = [USUAL_WEIGHT if key == USUAL_BACKGROUND[name] else 1.0 for key in BACKGROUNDS]
@@ -71,7 +74,7 @@ def draw(name: str, index: int) -> Image.Image:
 def emoji_folder(classes: Sequence[str] = CLASS_NAMES, per_class: int = MINI_PER_CLASS) -> Path:
     """Return a cached folder of the bundled pictures, a subfolder a class.
 
-    With the defaults, these are the mini DiT's training pictures.
+    With the defaults, these are the pictures that the mini DiT first trained on.
     """
     wanted = [classes] if isinstance(classes, str) else classes
     names = sorted({str(name).strip().lower() for name in wanted})

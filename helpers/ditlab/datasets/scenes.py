@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +55,17 @@ def all_scenes() -> list[Scene]:
     return [Scene(*parts) for parts in every]
 
 
-def paint(scene: Scene, height: int, width: int) -> Image.Image:
-    """Return a scene in the middle of a canvas of at least 128 by 128 pixels."""
+def paint(scene: Scene, height: int, width: int, *, colours: Sequence[str] = ()) -> Image.Image:
+    """Return a scene in the middle of a canvas of at least 128 by 128 pixels.
+
+    Four `colours`, from top to bottom, take the place of the setting's.
+    """
     subject = Image.open(data_path(f"emoji/{scene.subject}/noto.png")).copy()
     subject = ImageOps.mirror(subject) if scene.mirrored else subject
     subject = subject.rotate(scene.tilt, Image.Resampling.BICUBIC, expand=True)
     box = (scene.size, scene.size)
     subject = ImageOps.pad(subject.crop(subject.getbbox()), box, Image.Resampling.LANCZOS)
-    core = background(scene.setting)
+    core = background(colours or scene.setting)
     left = (SIDE - scene.size) // 2
     core.paste(subject, (left, left + (112 - scene.size) // 4), subject)
     margins = [((side - SIDE) // 2, (side - SIDE + 1) // 2) for side in (height, width)]
