@@ -1,5 +1,6 @@
 """Sample latents from a DiT with classifier-free guidance."""
 
+import functools
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -99,15 +100,20 @@ def sample_steps(
 
     def denoise() -> Iterator[Step]:  # nested, so that bad arguments fail at the call
         latents = torch.randn(len(wanted), channels, side, side, generator=generator)
+        # An accelerated DiT saves work when it is told what is coming.
+        call = (
+            model._for_schedule(visited, both) if hasattr(type(model), "_for_schedule") else model
+        )
+        predict = functools.partial(_predict, model, call, rows=rows)
         with progress_bar("Sampling", len(visited), progress) as bar:
             for t in visited:
                 if scale != 1 and low <= t <= high:
                     doubled = torch.cat([latents] * 2)
-                    output, plain = _predict(model, doubled, t, both, rows).chunk(2)
+                    output, plain = predict(doubled, t, both).chunk(2)
                     push = output[:, :guided] - plain[:, :guided]
                     output[:, :guided] = plain[:, :guided] + scale * push
                 else:
-                    output = _predict(model, latents, t, wanted, rows)
+                    output = predict(latents, t, wanted)
                 clean = predict_clean(latents, output[:, :channels], signal[t])
                 latents = update(latents, t, output)
                 if not latents.isfinite().all():
@@ -139,7 +145,7 @@ def _interval(interval: Any) -> tuple[int, int]:
 
 @torch.no_grad()
 def _predict(
-    model: DiTTransformer2DModel, latents: torch.Tensor, t: int, labels: torch.Tensor, rows: int
+    model: Any, call: Any, latents: torch.Tensor, t: int, labels: torch.Tensor, rows: int
 ) -> torch.Tensor:
     """Run the model on at most `rows` latents at a time. Input and output are on the CPU."""
     device, dtype = model.device, model.dtype
@@ -149,7 +155,7 @@ def _predict(
         module.training = False
     try:
         outputs = [
-            model(
+            call(
                 x.to(device, dtype),
                 timestep=torch.full((len(x),), t, device=device),
                 class_labels=y.to(device),

@@ -1,11 +1,10 @@
-"""A VAE whose decoder is faster."""
+"""A VAE with faster convolutions."""
 
 import copy
 import functools
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL
 
 # Winograd's F(4x4, 3x3), with the interpolation points 0, 1, -1, 2, -2 and infinity: 36
 # multiplications give a 4x4 tile of outputs, for which a direct convolution takes 144.
@@ -88,7 +87,7 @@ def convert(module: Any, form: str) -> Any:
             layer.__class__ = torch.nn.Conv2d  # type: ignore[assignment]
             vars(layer).pop("_matrices", None)
     if form == "fp32-winograd":
-        for layer in (fast.decoder if isinstance(fast, AutoencoderKL) else fast).modules():
+        for layer in fast.modules():
             if suits_winograd(layer):
                 layer.__class__ = Winograd
     fast.form = form

@@ -1,7 +1,7 @@
 """A DiT rebuilt for inference."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +10,11 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
 
 from ditlab.common._compiler import compile_function, compile_options
-from ditlab.common._kernels import has_bf16, linear_layer, mark_dynamic
+from ditlab.common._kernels import has_bf16, has_hooks, linear_layer, mark_dynamic
 from ditlab.dit._keys import embedders_are_equal
 
 _GELU_FLOOR = -0.171
+_ROWS_AHEAD = 64  # pairs of timestep and label that are modulated at once: 50 MB for DiT-XL/2
 _FEW_TOKENS = 256  # all their attention scores still fit in the CPU's cache
 
 
@@ -117,12 +118,45 @@ class FastDiT(torch.nn.Module):
         return Transformer2DModelOutput(output) if return_dict else (output,)
 
     def _predict(self, latents: torch.Tensor, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        to_tokens, last_modulation, to_patches = self.ends
+        return self._denoise(latents, self._modulate(t, y))
+
+    def _modulate(self, t: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
+        """Return adaLN's shifts, scales and gates for each block, and then for the last layer."""
         conditions = [silu(embed(t, y, hidden_dtype=torch.float32)) for embed in self.embedders]
+        layers = enumerate(self.modulations)
+        each = [layer(conditions[i % len(conditions)]).float() for i, layer in layers]
+        return [*each, self.ends[1](conditions[0])]
+
+    def _for_schedule(self, timesteps: Sequence[int], labels: torch.Tensor) -> Callable[..., Any]:
+        """Return a stand-in for one run of a sampler, which knows the steps to come.
+
+        adaLN has a third of the weights, and does not see the latents. So they are read from
+        memory once for many steps, and not once for each.
+        """
+        distinct = labels.unique().to(self.device)
+        ahead = _ROWS_AHEAD // len(distinct)
+        if self._run_all is not FastDiT._predict or has_hooks(self) or ahead < 2:
+            return self
+        ready: dict[int, list[torch.Tensor]] = {}
+
+        def predict(x: torch.Tensor, timestep: torch.Tensor, class_labels: torch.Tensor) -> Any:
+            if (t := int(timestep[0])) not in ready:
+                coming = timesteps[timesteps.index(t) :][:ahead]
+                pairs = torch.cartesian_prod(distinct.new_tensor(coming), distinct)
+                parts = [one.split(len(distinct)) for one in self._modulate(*pairs.T)]
+                ready.clear()
+                ready.update(zip(coming, map(list, zip(*parts, strict=True)), strict=True))
+            rows = torch.searchsorted(distinct, class_labels)
+            return Transformer2DModelOutput(self._denoise(x, [one[rows] for one in ready[t]]))
+
+        return predict
+
+    def _denoise(self, latents: torch.Tensor, modulations: list[torch.Tensor]) -> torch.Tensor:
+        to_tokens, _, to_patches = self.ends
         x = to_tokens(latents).contiguous()
-        for i, (block, modulate) in enumerate(zip(self.blocks, self.modulations, strict=True)):
-            x = self._run_block(block, x, modulate(conditions[i % len(conditions)]).float())
-        shift, scale = last_modulation(conditions[0])[:, None].chunk(2, -1)
+        for block, modulation in zip(self.blocks, modulations, strict=False):
+            x = self._run_block(block, x, modulation)
+        shift, scale = modulations[-1][:, None].chunk(2, -1)
         x = to_patches(layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift)
         (count, _, height, width), patch = latents.shape, self.config.patch_size
         # (n, tokens, patch * patch * channels) -> (n, rows, columns, y, x, channels)
