@@ -20,7 +20,7 @@ from ditlab import training
 from ditlab.datasets import emoji
 
 RECIPE = training.Recipe(
-    steps=5000, batch_size=48, learning_rate=2e-3, warmup_steps=50, ema_decay=0.997
+    steps=2400, batch_size=48, learning_rate=2e-3, warmup_steps=50, ema_decay=0.997
 )
 MAX_WEIGHT = 30  # as in training.diffusion_loss
 

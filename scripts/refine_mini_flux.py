@@ -20,7 +20,7 @@ from train_mini_flux import Lesson, flow_loss, optimizers
 import ditlab
 from ditlab.training import Recipe, fit
 
-STEPS = 2000
+STEPS = 1200
 LESSON = Lesson(
     share_large=0.3,
     share_noisy=0.2,
@@ -65,7 +65,9 @@ def main() -> None:
             bf16=not args.plain,
             compile_blocks=not args.plain,
         )
+    config = (args.start / "config.json").read_bytes()  # diffusers would add the folder's path
     trained.model["flux"].half().save_pretrained(args.out / "transformer")
+    (args.out / "transformer" / "config.json").write_bytes(config)
 
 
 if __name__ == "__main__":
