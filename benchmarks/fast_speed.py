@@ -1,6 +1,7 @@
 """Time DiT-XL/2, with random weights, in each precision against stock diffusers.
 
 All contenders take turns in one run. The long recipes are extrapolated from their first steps.
+OpenVINO and ONNX Runtime take part with --others, if they are installed.
 """
 
 import argparse
@@ -10,15 +11,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers import DiTPipeline, DiTTransformer2DModel, DPMSolverMultistepScheduler
+from diffusers import (
+    AutoencoderTiny,
+    DiTPipeline,
+    DiTTransformer2DModel,
+    DPMSolverMultistepScheduler,
+)
 from machine import describe
+from other_runtimes import contenders
 
 import ditlab
-from ditlab.fast import RECIPE, accelerate, forms, linear_layer
+from ditlab.fast import FASTER_RECIPE, RECIPE, accelerate, forms, linear_layer
 from ditlab.tenstorrent import on_meta
 
 STEP_GFLOP = 474.5  # of a guided step at depth 28, as ditlab.tenstorrent.trace counts it
-HEAD = 10  # steps of the official recipe that are really run
+HEAD = 5  # steps of the official recipe that are really run
 
 
 def random_xl(depth: int, device: torch.device) -> Any:
@@ -54,71 +61,70 @@ def matmul_rates(kinds: list[str], device: torch.device) -> dict[str, float]:
     return rates
 
 
+def step_inputs(seed: int = 0, t: int = 500) -> tuple[torch.Tensor, ...]:
+    x = torch.randn(2, 4, 32, 32, generator=torch.Generator().manual_seed(seed))
+    return x, torch.tensor([t] * 2), torch.tensor([1 + seed, 1000])
+
+
 def guided_step(model: Any) -> Callable[[], torch.Tensor]:
-    x = torch.randn(2, 4, 32, 32, generator=torch.Generator().manual_seed(0))
-    x, t, y = (
-        one.to(model.device) for one in (x, torch.tensor([500] * 2), torch.tensor([1, 1000]))
-    )
+    x, t, y = (one.to(model.device) for one in step_inputs())
     return lambda: model(x.to(model.dtype), t, y).sample.float()
 
 
-def compare_steps(
-    models: dict[str, Any], exact: torch.Tensor, rates: dict[str, float], repeats: int
-) -> None:
-    times = ditlab.measure_all({k: guided_step(v) for k, v in models.items()}, repeats=repeats)
-    best_stock = min(times[name].median_ms for name in ("stock fp32", "stock bf16"))
-    gflop = STEP_GFLOP * models["stock fp32"].config.num_layers / 28
-    print("\n| One guided step | Seconds | Spread | Against stock | Share of the matmul rate |")
-    print("|---|---|---|---|---|")
+def compare_steps(steps: dict[str, Any], exact: torch.Tensor, repeats: int) -> None:
+    times = ditlab.measure_all(steps, repeats=repeats)
+    best_stock = min(times[name].median_ms for name in times if name.startswith("stock"))
+    print("\n| One guided step | Seconds | Spread | Against stock | Error |\n|---|---|---|---|---|")
     for name, took in times.items():
-        seconds, rate = took.median_ms / 1000, rates[name.split()[1].partition("-")[0]]
-        first = (took.warmup_ms[0] - took.median_ms) / 1000
-        cells = f"{seconds:.3g} | {took.spread_ms / 1000:.2g} | {best_stock / took.median_ms:.2f}"
-        print(f"| {name} | {cells} | {gflop / seconds / rate:.0%} of {rate:.0f} GFLOP/s |", end="")
+        seconds, spread = took.median_ms / 1000, took.spread_ms / 1000
         # Stock diffusers is off too, as notebook 02 shows.
         error = (took.result - exact).std() / exact.std()
-        print(f"  (first call {first:+.0f} s; off by {error:.1%})", flush=True)
+        speed = f"{seconds:.3g} | {spread:.2g} | {best_stock / took.median_ms:.2f}"
+        print(f"| {name} | {speed} | {error:.1%} |", flush=True)
 
 
 def compare_pictures(models: dict[str, Any], fast: Any, pipe_steps: int, repeats: int) -> None:
     vae, official = ditlab.load_vae(device=fast.device), models["stock fp32"]
-    fast_vae, latent = accelerate(vae), torch.zeros(1, 4, 32, 32).normal_()
-    half_vae = ditlab.load_vae(device=fast.device, dtype=torch.bfloat16)
-    pipe = DiTPipeline(models["stock bf16"], half_vae, DPMSolverMultistepScheduler())
+    kind = "stock bf16" if "stock bf16" in models else "stock fp32"  # the pipeline's best type
+    pipe_vae = ditlab.load_vae(device=fast.device, dtype=models[kind].dtype)
+    # diffusers' default sizes are TAESD's.
+    decoders = {"SD": accelerate(vae), "TAESD's size": accelerate(AutoencoderTiny().to(vae.device))}
+    pipe = DiTPipeline(models[kind], pipe_vae, DPMSolverMultistepScheduler())
     pipe.set_progress_bar_config(disable=True)
 
-    def ours() -> Any:
+    def ours(recipe: Any, decoder: Any) -> Any:
         # Random weights let latents grow, which costs no time; the VAE gets ordinary ones.
-        latents = ditlab.sample_latents(fast, 1, **RECIPE, progress=False)
-        return ditlab.decode(fast_vae, latents / latents.std(), progress=False)
+        latents = ditlab.sample_latents(fast, 1, **recipe, progress=False)
+        return ditlab.decode(decoder, latents / latents.std(), progress=False)
 
-    first = ditlab.measure(ours, warmup=0, repeats=1)
-    work = {
-        "fast": ours,
+    recipes, latent = {"RECIPE": RECIPE, "FASTER_RECIPE": FASTER_RECIPE}, torch.randn(1, 4, 32, 32)
+    quick = {
+        f"{name}, {fast.form}, decoder of {size}": functools.partial(ours, recipe, decoder)
+        for name, recipe in recipes.items()
+        for size, decoder in decoders.items()
+    }
+    first = ditlab.measure([*quick.values()][-1], warmup=0, repeats=1)
+    work: dict[str, Callable[[], Any]] = {
         "head": lambda: [*itertools.islice(ditlab.sample_steps(official, 1, progress=False), HEAD)],
+        **quick,
         "pipe": lambda: pipe([1], num_inference_steps=pipe_steps),
         "stock": lambda: ditlab.decode(vae, latent, progress=False),
-        "stock bf16": lambda: ditlab.decode(half_vae, latent, progress=False),
-        "accelerated": lambda: ditlab.decode(fast_vae, latent, progress=False),
-        "fast again": ours,
+        "pipe's": lambda: ditlab.decode(pipe_vae, latent, progress=False),
     }
     took = ditlab.measure_all(work, warmup=0, repeats=repeats)
     s = {name: one.median_ms / 1000 for name, one in took.items()}
-    ours_s = (s["fast"] + s["fast again"]) / 2
-    long = {
-        f"official recipe, extrapolated from {HEAD} steps": s["head"] * 250 / HEAD + s["stock"],
-        "DiTPipeline, bf16, 25 steps" + f", extrapolated from {pipe_steps}" * (pipe_steps != 25): (
-            (s["pipe"] - s["stock bf16"]) * 25 / pipe_steps + s["stock bf16"]
-        ),
+    official_s = s["head"] * 250 / HEAD + s["stock"]
+    pipe_s = (s["pipe"] - s["pipe's"]) * 25 / pipe_steps + s["pipe's"]
+    rows = {
+        f"official recipe, extrapolated from {HEAD} steps": official_s,
+        f"DiTPipeline, {kind}, 25 steps" + f", from {pipe_steps}" * (pipe_steps != 25): pipe_s,
     }
-    print("\n| Label to picture | Seconds | Times the fast recipe's |\n|---|---|---|")
-    for name, seconds in (long | {f"fast recipe, {fast.form}": ours_s}).items():
-        print(f"| {name} | {seconds:.3g} | {seconds / ours_s:.1f} |")
-    print(f"\nThe fast recipe's two turns: {s['fast']:.3g} and {s['fast again']:.3g} s.")
-    print(f"Its first call, which compiles the unguided step: {first.median_ms / 1000:.0f} s.")
-    print(
-        "Decoding:", ", ".join(f"{k} {s[k]:.3g} s" for k in ("stock", "stock bf16", "accelerated"))
-    )
+    print("\n| Label to picture | Seconds | Against official | Against DiTPipeline |")
+    print("|---|---|---|---|")
+    for name, seconds in (rows | {name: s[name] for name in quick}).items():
+        print(f"| {name} | {seconds:.3g} | {official_s / seconds:.3g} | {pipe_s / seconds:.2g} |")
+    print(f"\nThe first picture, which compiles the unguided step: {first.median_ms / 1000:.0f} s.")
+    print(f"Decoding with the stock VAE in fp32: {s['stock']:.3g} s.")
 
 
 def profile(model: Any) -> None:
@@ -137,19 +143,32 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, help="of the single steps")
     parser.add_argument("--picture-repeats", type=int, default=1, help="0 leaves pictures out")
     parser.add_argument("--pipeline-steps", type=int, default=25, help="the rest is extrapolated")
+    parser.add_argument("--others", action="store_true", help="add OpenVINO and ONNX Runtime")
+    parser.add_argument("--forms", nargs="*", help="to time besides the chosen one; by default all")
     args = parser.parse_args()
 
     torch.set_grad_enabled(False)
     model = random_xl(args.depth, ditlab.pick_device())
+    if args.others and model.device.type != "cpu":
+        parser.error("--others compares CPU runtimes. Set DITLAB_DEVICE=cpu")
     print(describe())
     fast = accelerate(model)
-    models = {"stock fp32": stock(model, torch.float32), "stock bf16": stock(model, torch.bfloat16)}
-    for form in forms(model):
+    models = {"stock fp32": stock(model, torch.float32)}
+    if "bf16" in forms(model):  # where it is emulated, it is many times slower
+        models["stock bf16"] = stock(model, torch.bfloat16)
+    for form in dict.fromkeys([*(forms(model) if args.forms is None else args.forms), fast.form]):
         models[f"fast {form}"] = (
             fast if form == fast.form else accelerate(model, form, verbose=False)
         )
-    rates = matmul_rates([*dict.fromkeys([*forms(model), "bf16"])], model.device)
-    compare_steps(models, guided_step(model)(), rates, args.repeats)
+    steps = {name: guided_step(one) for name, one in models.items()}
+    if args.others:
+        examples = [step_inputs(seed, t) for seed, t in enumerate((900, 500, 100), start=1)]
+        for name, run in contenders(model, examples).items():
+            steps[name] = functools.partial(run, step_inputs())
+    compare_steps(steps, guided_step(model)(), args.repeats)
+    print("\nIf all of a step ran at the rate of the MLP's matmul, it would take:")
+    for kind, rate in matmul_rates(forms(model), model.device).items():
+        print(f"{kind}: {STEP_GFLOP * args.depth / 28 / rate:.3g} s, at {rate:.0f} GFLOP/s")
     if model.device.type == "cpu":
         profile(fast)
     if args.picture_repeats:

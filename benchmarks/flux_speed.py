@@ -29,12 +29,34 @@ def random_full_size(depth: int, device: str) -> tuple[Any, dict[str, torch.Tens
     return FluxPipeline(scheduler, None, None, None, None, None, transformer), text
 
 
+def compare_pictures(eager: Any, compiled: Any, repeats: int) -> None:
+    """Time the mini from prompt to picture, at its default size and steps."""
+    tiny = {"vae": ditlab.load_vae("tiny")}
+    pipes = {"eager, SD VAE": eager, "compiled, SD VAE": compiled}
+    pipes["eager, tiny VAE"] = FluxPipeline(**eager.components | tiny)
+    pipes["compiled, tiny VAE"] = FluxPipeline(**compiled.components | tiny)
+    call = {"height": 256, "width": 256, "num_inference_steps": 20, "max_sequence_length": 20}
+
+    def draw(pipe: Any) -> Any:
+        pipe.set_progress_bar_config(disable=True)
+        return pipe("a fox at night", **call, generator=torch.Generator().manual_seed(0)).images
+
+    work = {name: functools.partial(draw, pipe) for name, pipe in pipes.items()}
+    times = ditlab.measure_all(work, repeats=repeats)
+    first = times["eager, SD VAE"]
+    print("\n| Prompt to picture | Seconds | Ratio | PSNR, dB |\n|---|---|---|---|")
+    for name, took in times.items():
+        speed = f"{took.median_ms / 1000:.2f} | {first.median_ms / took.median_ms:.1f}"
+        print(f"| {name} | {speed} | {ditlab.quality.psnr(took.result, first.result):.0f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full-size", action="store_true")
     parser.add_argument("--depth", type=int, default=57, help="blocks, with --full-size")
     parser.add_argument("--device", default="cuda", help="with --full-size")
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--int8", action="store_true", help="for the compiled pipeline")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sizes", type=int, default=26, help="how many, from the end of the list")
@@ -51,7 +73,7 @@ def main() -> None:
         text = {"prompt_embeds": states[0], "pooled_prompt_embeds": states[1]}
     eager.set_progress_bar_config(disable=True)
     tokens = 2048 // divisor**2, 4096 // divisor**2
-    compiled = ditlab.flux.compile_for_sizes(eager, tokens, backend=args.backend)
+    compiled = ditlab.flux.compile_for_sizes(eager, tokens, int8=args.int8, backend=args.backend)
     compiled.set_progress_bar_config(disable=True)
 
     def denoise(pipe: Any, height: int, width: int) -> torch.Tensor:
@@ -80,6 +102,8 @@ def main() -> None:
     print(f"Median ratio {statistics.median(ratios):.2f} ({spread}), with no recompilation.")
     if args.full_size:
         print(f"Published for an H100 at 1024x1024: {PUBLISHED_H100_MS} ms a step.")
+    else:
+        compare_pictures(eager, compiled, args.repeats)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageEnhance, ImageFilter
+from samples import unpack
 
 import ditlab
 from ditlab.datasets.scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
@@ -31,6 +32,16 @@ def soften(picture: Image.Image, rng: random.Random) -> Image.Image:
     """Blur and dim a little, as the VAE does, so that the judge cannot rely on crisp edges."""
     blurred = picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2)))
     return ImageEnhance.Contrast(blurred).enhance(rng.uniform(0.7, 1))
+
+
+def crispness(picture: Image.Image, scene: Scene) -> float:
+    """Return the strength of a picture's edges, as a share of the painted scene's."""
+
+    def edges(one: Image.Image) -> float:
+        slopes = np.gradient(np.asarray(middle(one), float), axis=(0, 1))
+        return float(np.sqrt(np.mean(np.square(slopes))))
+
+    return edges(picture) / edges(paint(scene, picture.height, picture.width))
 
 
 def judge(
@@ -55,24 +66,26 @@ def main() -> None:
     parser.add_argument("--per-pair", type=int, default=4)
     parser.add_argument("--bf16-vae", action="store_true", help="faster where the CPU has bfloat16")
     parser.add_argument("--picture", type=Path, help="where to save the pictures")
+    parser.add_argument("--transformer", type=Path, help="other weights than the shipped ones")
+    parser.add_argument("--seed", type=int, default=500, help="for noise, wording and sizes")
     args = parser.parse_args()
 
-    pipe, rng = ditlab.load_flux(), random.Random(1)
+    pipe, rng = ditlab.load_flux(transformer=args.transformer), random.Random(args.seed)
     vae = ditlab.fast.accelerate(pipe.vae, "bf16" if args.bf16_vae else None)
     table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
     sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
+    rng.shuffle(sizes)
     wanted = itertools.islice(itertools.cycle(SIZES), args.per_pair)
     scenes = [Scene(*pair, size) for size in wanted for pair in WITHHELD]
     pictures = []
-    for seed, (scene, (height, width)) in enumerate(zip(scenes, itertools.cycle(sizes))):
+    for seed, (scene, (height, width)) in enumerate(zip(scenes, itertools.cycle(sizes)), args.seed):
         options = {
             "height": height,
             "width": width,
             "generator": torch.Generator().manual_seed(seed),
         }
         packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images
-        patches = packed.mT.unflatten(2, (height // 16, width // 16))  # (n, 16, rows, columns)
-        pictures += ditlab.decode(vae, torch.nn.functional.pixel_shuffle(patches, 2))
+        pictures += ditlab.decode(vae, unpack(packed, height, width))
 
     for soft in (True, False):
         right = judge(pictures, scenes, sizes, soft)
@@ -83,6 +96,10 @@ def main() -> None:
         print(
             "  missed:", *(s.subject for s, ok in zip(scenes, right.subject, strict=True) if not ok)
         )
+    crisp = pd.Series(map(crispness, pictures, scenes))
+    at_night = np.array([scene.setting == "night" for scene in scenes])
+    night, day = crisp[at_night].mean(), crisp[~at_night].mean()
+    print(f"Crispness, where a painted scene has 1: {night:.2f} at night, {day:.2f} elsewhere")
     path, shown = args.picture or ditlab.output_path("withheld.jpg"), slice(2 * len(WITHHELD))
     captions = [f"{scene.subject}, {scene.setting}" for scene in scenes[shown]]
     ditlab.make_grid(pictures[shown], captions, columns=8, size=160).save(path, quality=88)

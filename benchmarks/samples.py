@@ -1,23 +1,29 @@
 """Sets of DiT samples for the quality benchmarks, kept in the cache since they are slow to make."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderTiny
 from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torchvision.transforms.functional import normalize, to_tensor
+from transformers import AutoModel
 
 import ditlab
 from ditlab.datasets.emoji import CLASS_NAMES, MINI_PER_CLASS, draw
-from ditlab.quality import features
+
+DINO = "facebook/dinov2-small"
 
 
 def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> torch.Tensor:
     """Sample. `tag` must name the weights, and any way in which they were changed."""
 
     def make() -> np.ndarray:
-        return ditlab.sample_latents(model, labels, batch_size=16, **options).numpy()
+        return ditlab.sample_latents(model, labels, batch_size=32, **options).numpy()
 
     return torch.from_numpy(_kept((tag, list(labels), sorted(options.items())), make))
 
@@ -29,6 +35,12 @@ def picture_set(vae: Any, latents: torch.Tensor, tag: str) -> list[Image.Image]:
         return np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)])
 
     return [Image.fromarray(levels) for levels in _kept((tag, latents.numpy().tobytes()), make)]
+
+
+def unpack(packed: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Flux's tokens (n, rows * columns, 16) -> latents (n, 4, 2 * rows, 2 * columns)."""
+    patches = packed.mT.unflatten(2, (height // 16, width // 16))
+    return torch.nn.functional.pixel_shuffle(patches, 2)
 
 
 def _kept(key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
@@ -46,8 +58,34 @@ def weights_tag(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def training_set() -> tuple[list[Image.Image], list[int], Any]:
-    """Return the mini DiT's training pictures, their labels and their features."""
-    pictures = [draw(name, index) for name in CLASS_NAMES for index in range(MINI_PER_CLASS)]
-    labels = [number for number in range(len(CLASS_NAMES)) for _ in range(MINI_PER_CLASS)]
-    return pictures, labels, features(pictures)
+def training_set(per_class: int = MINI_PER_CLASS) -> tuple[list[Image.Image], list[int]]:
+    """Return the distinct pictures that the mini DiT last trained on, and their labels."""
+    every = itertools.product(enumerate(CLASS_NAMES), range(per_class))
+    drawn = [(draw(name, index, upright=True), label) for (label, name), index in every]
+    distinct = {picture.tobytes(): (picture, label) for picture, label in drawn}.values()
+    return [picture for picture, _ in distinct], [label for _, label in distinct]
+
+
+def emoji_judge(vae: Any, per_class: int) -> ditlab.quality.Judge:
+    """Return a judge of the mini's classes, for pictures from this VAE."""
+    pictures, labels = training_set(per_class)
+    if isinstance(vae, AutoencoderTiny):  # or it would hold that decoder's softness against them
+        pictures = picture_set(vae, ditlab.encode(vae, pictures), weights_tag(vae))
+    return ditlab.quality.Judge(pictures, labels)
+
+
+@torch.no_grad()
+def dino_features(pictures: Sequence[Image.Image], dtype: torch.dtype) -> torch.Tensor:
+    """Return DINOv2's class token at 224 px. It sees shape more keenly than a ResNet does."""
+    levels = np.stack([np.asarray(one) for one in pictures])
+
+    def make() -> np.ndarray:
+        device, rows = ditlab.pick_device(), []
+        network = AutoModel.from_pretrained(DINO, dtype=dtype).to(device)
+        for chunk in itertools.batched(pictures, 8):
+            pixels = torch.stack([to_tensor(one.resize((224, 224))) for one in chunk])
+            pixels = normalize(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+            rows.append(network(pixels.to(device, dtype)).pooler_output.float().cpu())
+        return torch.cat(rows).numpy()
+
+    return torch.from_numpy(_kept((DINO, dtype, hashlib.sha256(levels.data).digest()), make))

@@ -6,6 +6,7 @@ It learns to repeat what Stable Diffusion's decoder makes of the two minis' samp
 """
 
 import argparse
+import json
 import random
 from collections import defaultdict
 from pathlib import Path
@@ -127,7 +128,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=ditlab.cache_path("tiny_vae"))
     parser.add_argument("--out", type=Path, default=ditlab.data_path("tiny_vae"))
     parser.add_argument("--dit", default="mini", help="whose samples to learn from")
-    parser.add_argument("--sets", type=int, default=36, help=f"each {SET_SIZE} pictures of 128 px")
+    parser.add_argument("--sets", type=int, default=21, help=f"each {SET_SIZE} pictures of 128 px")
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--plain", action="store_true", help="in float32, and not in bfloat16")
     args = parser.parse_args()
@@ -136,6 +137,9 @@ def main() -> None:
     sets = training_sets(args.work, args.sets, args.dit)
     vae = train(sets, args.steps, not args.plain, args.work / "checkpoint.pt")
     vae.half().save_pretrained(args.out)
+    config = json.loads(vae.to_json_string())
+    del config["block_out_channels"]  # diffusers writes it, and then warns on reading it
+    (args.out / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from diffusers import DiTTransformer2DModel
+from diffusers import AutoencoderTiny, DiTTransformer2DModel
 from huggingface_hub import hf_hub_download
 from timm.data import ImageNetInfo
 
@@ -26,6 +26,11 @@ def publish(root, *, real_size):
             (root / repo / name).symlink_to(Path(hf_hub_download(repo, name)).resolve())
     if not real_size:
         random_vae().save_pretrained(root / VAE)
+    torch.manual_seed(0)
+    narrow = {"decoder_block_out_channels": [4] * 4, "num_decoder_blocks": [1] * 4}
+    taesd = AutoencoderTiny(**({} if real_size else narrow))
+    taesd.decoder.layers[-1].bias.data += 0.5  # grey, and not clipped to black
+    taesd.save_pretrained(root / "madebyollin/taesd")
 
     info = ImageNetInfo()
     names = [info.index_to_description(number) for number in range(1000)]

@@ -17,6 +17,7 @@ from small_flux import small_flux
 from support import DATA, ROOT, seeded
 
 pytest.importorskip("torchax", reason="needs the jax extra")
+import ditlab.jaxport  # at once, since torchax alone breaks torch.compile for other tests
 from ditlab import deploy
 from ditlab.deploy import _bundle
 
@@ -57,6 +58,18 @@ def test_it_matches_torch(exported, dev):
         model("x" * 100, steps=1)
     with pytest.raises(ValueError, match=r"height=48, width=32 was not exported.*\(32, 48\)"):
         model("a", height=48, width=32)
+
+
+@pytest.mark.slow
+def test_the_mini_with_the_tiny_vae_goes_to_jax_and_into_a_bundle(tmp_path):
+    pipe, prompt = ditlab.load_flux(vae="tiny", device="cpu"), "a big owl at sunset"
+    call = {"height": 128, "width": 144, "num_inference_steps": 4}
+    (expected,) = pipe(prompt, **call, generator=seeded()).images
+    (ported,) = ditlab.jaxport.to_jax(pipe)(prompt, **call, generator=seeded()).images
+    (deployed,) = deploy.load(ditlab.jaxport.export(pipe, tmp_path, sizes=[(128, 144)]))(
+        prompt, steps=4
+    )
+    assert max(gap(ported, expected), gap(deployed, expected)) <= 1 < np.std(expected)
 
 
 def test_it_holds_no_local_path_and_no_torch(exported):

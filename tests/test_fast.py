@@ -81,6 +81,23 @@ def test_sample_latents_takes_it_with_class_names(named):
     assert error(fast, expected) < 1e-4
 
 
+@pytest.mark.parametrize(("labels", "steps", "reads"), [([3], 16, 1), ([3, 1, 3], 50, 3)])
+def test_adaln_is_computed_for_many_steps_at_once(tiny, labels, steps, reads):
+    fast, calls = quick(tiny), []
+    fast.modulations[0].register_forward_hook(lambda *_: calls.append(1))
+    options = {**RECIPE, "steps": steps, "batch_size": 2}
+    found, expected = (ditlab.sample_latents(one, labels, **options) for one in (fast, tiny))
+    assert error(found, expected) < 1e-4
+    assert len(calls) == reads
+
+
+def test_a_hook_on_an_accelerated_dit_sees_every_pass(tiny):
+    fast, calls = quick(tiny), []
+    fast.register_forward_hook(lambda *_: calls.append(1))
+    ditlab.sample_latents(fast, 1, steps=5)
+    assert len(calls) == 5
+
+
 @x86
 @pytest.mark.parametrize("top", [63, None])
 def test_int8_neither_overflows_nor_minds_a_tokens_range(top):
@@ -234,7 +251,9 @@ def test_a_faster_vae_decodes_the_same(small_vae, form, within, tmp_path):
     fast = quick(small_vae, form)
     assert error(fast.decode(latents.to(fast.dtype)).sample.float(), expected) < within
     assert torch.equal(small_vae.decode(latents).sample, expected)
-    assert ditlab.decode(fast, latents)[0].size == (12, 10)
+    (picture, _) = ditlab.decode(fast, latents)
+    assert picture.size == (12, 10)
+    assert error(ditlab.encode(fast, [picture]), ditlab.encode(small_vae, [picture])) < within
     fast.save_pretrained(tmp_path)
     assert error(ditlab.load_vae(tmp_path, device="cpu").decode(latents).sample, expected) < within
 

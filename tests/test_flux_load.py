@@ -130,3 +130,35 @@ def test_the_mini_keeps_its_settings_when_saved(tmp_path, mini_flux):
     assert torch.equal(state, torch.get_rng_state())
     assert flux.settings_of(again) == flux.settings_of(mini_flux)
     assert again.vae.config.shift_factor == 0
+
+
+def test_the_mini_takes_the_tiny_vae_and_keeps_it_when_saved(tmp_path, mini_flux):
+    def draw(pipe):
+        call = {"height": 128, "width": 128, "num_inference_steps": 6, "generator": seeded()}
+        return pipe("a big fox at sea", **call).images
+
+    pipe = ditlab.load_flux(vae="tiny", device="cpu")
+    assert 24 < ditlab.quality.psnr(draw(pipe), draw(mini_flux)) < 50
+    pipe.save_pretrained(tmp_path)
+    assert ditlab.quality.psnr(draw(ditlab.load_flux(tmp_path, device="cpu")), draw(pipe)) > 70
+
+
+def test_a_given_vae_is_copied_and_the_sources_is_not_downloaded(hub):
+    given = diffusers.AutoencoderTiny(latent_channels=16)
+    pipe = ditlab.load_flux("dev", vae=given, device="cpu", dtype=torch.bfloat16)
+    assert (pipe.vae.dtype, given.dtype) == (torch.bfloat16, torch.float32)
+    assert isinstance(pipe.vae, diffusers.AutoencoderTiny)
+    assert {path.split("/")[-2] for path in downloaded_weights(hub)} == {
+        "transformer",
+        "text_encoder",
+        "text_encoder_2",
+    }
+    assert pipe("a", height=16, width=32, num_inference_steps=1).images[0].size == (32, 16)
+
+
+@pytest.mark.parametrize(
+    ("vae", "message"), [("tiny", "4 latent channels.*taef1"), (3, "vae must be a VAE")]
+)
+def test_a_vae_that_does_not_fit(dev_folder, vae, message):
+    with pytest.raises(ValueError, match=message):
+        ditlab.load_flux(dev_folder, vae=vae)

@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounter
 
 import ditlab
 from ditlab import flux
+from ditlab.common._kernels import has_onednn
 from ditlab.datasets.scenes import Scene, paint
 from small_flux import random_lora
 from support import assert_near, seeded
@@ -137,6 +138,31 @@ def test_one_graph_serves_all_26_real_sizes(dev):
         fast("a", height=2048, width=2048)
     assert dev.token_range is None
     assert "forward" not in vars(dev.transformer)
+
+
+@pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU with AVX2")
+def test_int8_draws_nearly_the_same_and_leaves_the_original_alone(tmp_path):
+    def draw(pipe):
+        call = {"height": 128, "width": 128, "num_inference_steps": 8, "generator": seeded()}
+        return pipe("a big fox at sea", **call).images
+
+    pipe = ditlab.load_flux(vae="tiny", device="cpu")
+    expected, lora = draw(pipe), random_lora(pipe, "attn.to_v")
+    fast = flux.compile_for_sizes(pipe, (64, 256), int8=True, backend="eager")
+    assert 30 < ditlab.quality.psnr(draw(fast), expected) < 70
+    assert draw(pipe) == expected
+    for call in (
+        lambda: fast.load_lora_weights(dict(lora)),
+        lambda: fast.save_pretrained(tmp_path),
+    ):
+        with pytest.raises(ValueError, match="int8 pipeline takes no LoRA, and cannot be saved"):
+            call()
+    pipe.load_lora_weights(lora)
+    with pytest.raises(ValueError, match="fuse_lora and unload_lora_weights first"):
+        flux.compile_for_sizes(pipe, (64, 256), int8=True, backend="eager")
+    pipe.transformer.bfloat16()
+    with pytest.raises(ValueError, match="int8 needs a float32 pipeline"):
+        flux.compile_for_sizes(pipe, (64, 256), int8=True, backend="eager")
 
 
 def test_without_a_compiler(dev, monkeypatch):

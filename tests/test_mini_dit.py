@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from samples import training_set
+from samples import emoji_judge
 
 import ditlab
 from support import assert_near, tiny_weights
@@ -19,15 +18,12 @@ def test_it_is_small_and_in_the_official_layout():
 
 
 @pytest.mark.slow
-def test_an_independent_classifier_names_its_samples(vae):
+def test_an_independent_classifier_names_its_samples():
     model = ditlab.load_dit()
     assert len(ditlab.class_names(model)) == 24
-    labels = list(range(24)) * 4  # the model card's second row
-    vae = ditlab.fast.accelerate(vae, "fp32" if vae.device.type != "cpu" else "fp32-winograd")
+    labels, vae = list(range(24)) * 4, ditlab.load_vae("tiny")
     pictures = ditlab.decode(vae, ditlab.sample_latents(model, labels, steps=25))
-    _, known_labels, known = training_set()
-    named = ditlab.quality.Judge(known, known_labels)(pictures)
-    assert np.mean(named == labels) >= 0.9
+    assert emoji_judge(vae, 20).accuracy(pictures, labels) >= 95
 
 
 def test_it_gives_the_recorded_official_latents():

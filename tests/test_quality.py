@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fast_quality import Sampler, same_picture_scores
+from fast_quality import Sampler, faults_of_precisions, same_picture_scores
 from PIL import Image, ImageFilter
 
 import ditlab
 from ditlab.common import _kernels
 from ditlab.datasets import emoji
-from ditlab.fast import RECIPE, _choose, _decoder
+from ditlab.fast import FASTER_RECIPE, RECIPE, _choose, _decoder
 from ditlab.quality import Gate, Judge, kid, psnr, variety
 from support import seeded
 
@@ -94,7 +94,8 @@ def test_psnr():
 @pytest.mark.slow
 @pytest.mark.parametrize("form", [{"dit": "fp32"}, {"vae": "fp32-winograd"}], ids=str)
 def test_the_gate_fails_a_broken_kernel(gate, tmp_path, monkeypatch, form):
-    sampler = Sampler(ditlab.load_dit(device="cpu"), ditlab.load_vae(device="cpu"), [7])
+    vae = ditlab.load_vae("tiny" if "dit" in form else "ema", device="cpu")
+    sampler = Sampler(ditlab.load_dit(device="cpu"), vae, [7])
 
     def faults(cache):
         monkeypatch.setenv("DITLAB_CACHE", str(tmp_path / cache))
@@ -108,10 +109,17 @@ def test_the_gate_fails_a_broken_kernel(gate, tmp_path, monkeypatch, form):
     assert faults("broken") == ["psnr"]
 
 
-def test_what_ships_passed_the_recorded_gate():
+def test_the_recorded_gate_says_what_the_docs_say():
     table = pd.read_csv(ditlab.data_path("reference/fast_quality.csv")).fillna("")
-    assert (table.query("steps == 2").fails != "").all() and (table.steps == 2).any()
-    recipe = RECIPE["sampler"], RECIPE["steps"], *RECIPE["guidance_interval"]
-    passed = table[table.fails == ""].set_index(["sampler", "steps", "low", "high"]).sort_index()
-    assert set(passed.loc[recipe].dit) == {"", *_choose.DIT_FORMS}
-    assert set(passed.loc[recipe].vae) == {"", *_choose.VAE_FORMS}
+    assert table.query("steps == 2").fails.tolist() == ["accuracy kid"]
+    by_recipe = table[~table.reuse].set_index(["sampler", "steps", "low", "high"]).sort_index()
+    for one in (RECIPE, FASTER_RECIPE):
+        rows = by_recipe.loc[one["sampler"], one["steps"], *one["guidance_interval"]]
+        whole_sets = rows.query("accuracy != ''")
+        assert whole_sets.dit.tolist() == ["", "int8"] and set(whole_sets.fails) == {"kid"}
+    # Packed and VAE kernels in bfloat16 need a CPU that has it. test_fast.py checks them there.
+    assert set(table.dit) >= set(_choose.DIT_FORMS) - {"bf16-packed"}
+    assert set(table.vae) >= set(_choose.VAE_FORMS) - {"bf16"}
+    assert faults_of_precisions(table).empty
+    table.loc[table.dit == "fp16", "fails"] = "psnr"
+    assert faults_of_precisions(table).dit.tolist() == ["fp16"]

@@ -6,10 +6,13 @@ from dataclasses import replace
 import flux_data
 import gpu
 import pytest
+import refine_mini_dit
+import refine_mini_flux
 import teach_clip
 import torch
 import train_mini_dit
 import train_mini_flux
+import train_tiny_vae
 from safetensors.torch import load_file
 
 import ditlab
@@ -65,10 +68,48 @@ def test_train_mini_dit(call, tmp_path):
     assert trained.proj_out_2.weight.any(), "it starts at zero"
 
 
-def test_train_mini_flux(call, tmp_path, monkeypatch):
-    monkeypatch.setattr(flux_data, "paint", lambda *_: None)
+def test_refine_mini_dit(call, tmp_path):
+    out, few = tmp_path / "model.safetensors", ["--per-class=2", "--steps=2", "--batch-size=2"]
+    call(refine_mini_dit, "--work", tmp_path, "--out", out, "--plain", *few)
+    shipped, key = ditlab.data_path("mini_dit/model.safetensors"), "final_layer.linear.weight"
+    assert shapes(out) == shapes(shipped)
+    assert 0 < (load_file(out)[key] - load_file(shipped)[key]).abs().max() < 0.01
+
+
+def test_the_best_guess_follows_bayes_rule():
+    latents, signal = torch.randn(2, 3, 4, 2, 2, generator=seeded()), torch.tensor([0.2])
+    noisy = torch.randn(1, 4, 2, 2, generator=seeded(1))
+    for label, candidates in [(1, latents[1]), (2, latents.flatten(0, 1))]:
+        given = torch.distributions.Normal(signal.sqrt() * candidates, (1 - signal).sqrt())
+        chances = given.log_prob(noisy).sum((1, 2, 3)).softmax(0)
+        found = refine_mini_dit.best_guess(noisy, signal, torch.tensor([label]), latents)
+        torch.testing.assert_close(found[0], torch.einsum("n,nchw->chw", chances, candidates))
+
+
+def test_train_tiny_vae(call, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_tiny_vae, "SET_SIZE", 4)
+    call(train_tiny_vae, "--work", tmp_path, "--out", tmp_path, "--plain", "--sets=3", "--steps=3")
+    name = "diffusion_pytorch_model.safetensors"
+    assert shapes(tmp_path / name) == shapes(ditlab.data_path("tiny_vae") / name)
+    losses = torch.load(tmp_path / "checkpoint.pt")["losses"]
+    assert len(losses) == 3 and min(losses) > 0
+
+
+@pytest.fixture
+def random_scenes(monkeypatch):
+    monkeypatch.setattr(flux_data, "paint", lambda *_, **__: None)
     monkeypatch.setattr(ditlab, "encode", lambda _, all: torch.randn(len(all), 4, 22, 22))
     monkeypatch.setattr(train_mini_flux, "TOKENS_PER_BATCH", 200)
+
+
+def test_refine_mini_flux(call, tmp_path, random_scenes):
+    call(refine_mini_flux, "--work", tmp_path, "--out", tmp_path, "--plain", "--steps=2")
+    name, key = "transformer/diffusion_pytorch_model.safetensors", "proj_out.weight"
+    before, after = (load_file(root / name) for root in (ditlab.data_path("mini_flux"), tmp_path))
+    assert before.keys() == after.keys() and 0 < (after[key] - before[key]).abs().max() < 0.01
+
+
+def test_train_mini_flux(call, tmp_path, random_scenes):
     for steps in (1, 2):  # the second call resumes
         call(train_mini_flux, "--work", tmp_path, "--out", tmp_path, "--plain", "--steps", steps)
     assert len(torch.load(tmp_path / "checkpoint.pt")["losses"]) == 2

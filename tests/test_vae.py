@@ -1,11 +1,19 @@
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderTiny
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import ditlab
 from ditlab.datasets.emoji import draw
+from ditlab.quality import psnr
 from support import random_vae
+
+
+@pytest.fixture(scope="module")
+def tiny_vae():
+    return ditlab.load_vae("tiny")
 
 
 def test_the_real_vae_gives_a_picture_back(vae):
@@ -15,6 +23,38 @@ def test_the_real_vae_gives_a_picture_back(vae):
     assert 0.5 < latents.std() < 1.5
     [again] = ditlab.decode(vae, latents)
     assert np.abs(np.asarray(again, float) - np.asarray(picture, float)).mean() < 5
+
+
+def test_the_tiny_vae_is_small(tiny_vae):
+    files = ditlab.data_path("tiny_vae").iterdir()
+    assert sum(file.stat().st_size for file in files) <= 5e6
+    with FlopCounterMode(display=False) as counter:
+        ditlab.decode(tiny_vae, torch.zeros(1, 4, 16, 16))
+    assert 1e9 < counter.get_total_flops() <= 3e9
+
+
+@pytest.mark.slow
+def test_the_tiny_vae_shares_the_real_ones_latents(tiny_vae, vae):
+    latents = ditlab.sample_latents(ditlab.load_dit(), range(0, 24, 4), steps=12, seed=5)
+    expected = ditlab.decode(vae, latents)
+    assert psnr(ditlab.decode(tiny_vae, latents), expected) >= 26
+    assert psnr(ditlab.decode(vae, ditlab.encode(tiny_vae, expected[:2])), expected[:2]) >= 22
+
+
+@pytest.mark.parametrize("form", [None, "fp32", "bf16"])
+def test_the_tiny_vae_can_be_accelerated(tiny_vae, form):
+    latents = ditlab.encode(tiny_vae, [draw("fox", 1)])
+    fast = ditlab.fast.accelerate(tiny_vae, form)
+    assert psnr(ditlab.decode(fast, latents), ditlab.decode(tiny_vae, latents)) > 38
+
+
+def test_taesd_loads_from_the_hub_or_a_folder(empty_hub):
+    original = AutoencoderTiny()
+    original.save_pretrained(folder := empty_hub.root / "madebyollin" / "taesd")
+    for source in ("taesd", "madebyollin/taesd", folder):
+        loaded = ditlab.load_vae(source, device="cpu")
+        torch.testing.assert_close(loaded.state_dict(), original.state_dict())
+    assert ditlab.decode(loaded, torch.zeros(1, 4, 2, 3))[0].size == (24, 16)
 
 
 def test_decode_takes_a_bounded_batch_and_keeps_the_order():

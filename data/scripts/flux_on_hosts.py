@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, required=True)
     parser.add_argument("--process", type=int, required=True, help="this one's number, from 0")
     parser.add_argument("--model", default="mini", help="what ditlab.load_flux takes")
+    parser.add_argument("--vae", help="another than the model's own, such as tiny")
     parser.add_argument("--size", type=int, nargs=2, default=(None, None), metavar=("H", "W"))
     parser.add_argument("--steps", type=int)
     parser.add_argument("--seed", type=int, default=0)
@@ -62,7 +63,10 @@ def main() -> None:
     args = parser.parse_args()
 
     pipe = ditlab.load_flux(
-        args.model, device="cpu", dtype=None if args.model == "mini" else torch.bfloat16
+        args.model,
+        vae=args.vae,
+        device="cpu",
+        dtype=None if args.model == "mini" else torch.bfloat16,
     )
     with together("connecting", args.timeout):
         jax.distributed.initialize(

@@ -48,7 +48,12 @@ SOURCES: dict[str, dict[str, str | Path]] = {
         "xl-256": "facebook/DiT-XL-2-256",
         "xl-512": "facebook/DiT-XL-2-512",
     },
-    "vae": {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"},
+    "vae": {
+        "ema": "stabilityai/sd-vae-ft-ema",
+        "mse": "stabilityai/sd-vae-ft-mse",
+        "tiny": data_path("tiny_vae"),
+        "taesd": "madebyollin/taesd",
+    },
     "flux": {
         "mini": data_path("mini_flux"),
         "dev": "black-forest-labs/FLUX.1-dev",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 
 from ditlab.common._devices import pick_device, pick_dtype
@@ -18,6 +18,9 @@ from ditlab.specs import SOURCES
 # The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
 # picture if that is larger.
 _PIXELS_PER_CALL = 256 * 256
+_KINDS = {"AutoencoderKL": AutoencoderKL, "AutoencoderTiny": AutoencoderTiny}
+
+type VAE = AutoencoderKL | AutoencoderTiny
 
 
 def load_vae(
@@ -25,17 +28,25 @@ def load_vae(
     *,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
-) -> AutoencoderKL:
-    """Return a VAE in eval mode. `source` is "ema", "mse", a Hub id or a diffusers folder."""
+) -> VAE:
+    """Return a VAE in eval mode.
+
+    Args:
+        source: "ema" or "mse", which are Stable Diffusion's; "tiny", a quick one that knows only
+            the minis' pictures; "taesd", a quick one for any picture; a Hub id; or a folder.
+    """
     device, dtype = pick_device(device), pick_dtype(dtype)
     path = locate(source, SOURCES["vae"], lambda repo: hub_model(repo, "vae"))
     if not path.is_dir():
         raise ValueError(f"{path} is a file. Pass the VAE's folder, with its {CONFIG}.")
     folder = model_folder(path, "vae")
     kind = read_json(folder / CONFIG).get("_class_name")
-    if kind != "AutoencoderKL":
-        raise ValueError(f"{folder} holds a {kind}, not an AutoencoderKL. Pass 'ema' or 'mse'.")
-    vae, report = from_pretrained(AutoencoderKL, folder, dtype)
+    if kind not in _KINDS:
+        raise ValueError(
+            f"{folder} holds a {kind}, not an AutoencoderKL or an AutoencoderTiny. "
+            f"Pass one of {list(SOURCES['vae'])}."
+        )
+    vae, report = from_pretrained(_KINDS[kind], folder, dtype)
     if missing := report["missing_keys"]:
         raise ValueError(
             f"{folder} has a file that is not this VAE's weights: it lacks {missing[0]}."
@@ -44,9 +55,7 @@ def load_vae(
 
 
 @torch.no_grad()
-def decode(
-    vae: AutoencoderKL, latents: torch.Tensor, *, progress: bool = True
-) -> list[Image.Image]:
+def decode(vae: VAE, latents: torch.Tensor, *, progress: bool = True) -> list[Image.Image]:
     """Return the pictures of latents (n, 4, h, w), a few at a time so that memory is bounded."""
     latents = torch.as_tensor(latents)
     latents = latents[None] if latents.ndim == 3 else latents
@@ -72,9 +81,7 @@ def decode(
 
 
 @torch.no_grad()
-def encode(
-    vae: AutoencoderKL, pictures: Sequence[Image.Image], *, progress: bool = True
-) -> torch.Tensor:
+def encode(vae: VAE, pictures: Sequence[Image.Image], *, progress: bool = True) -> torch.Tensor:
     """Return float32 latents (n, 4, h / 8, w / 8) of RGB pictures of one size, on the CPU.
 
     They are the means of the VAE's posterior, scaled as a DiT expects.
@@ -92,14 +99,15 @@ def encode(
         for start in range(0, len(pictures), count):
             levels = np.stack([np.asarray(one) for one in pictures[start : start + count]])
             pixels = torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1  # (n, 3, h, w)
-            latents.append(_finite(vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist.mean))
+            encoded = vae.encode(pixels.to(vae.device, vae.dtype))
+            latents.append(_finite(encoded.latents if "latents" in encoded else encoded[0].mean))
             bar.update(len(pixels))
     return (
         (torch.cat(latents) - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
     ).contiguous()
 
 
-def _stride(vae: AutoencoderKL) -> int:
+def _stride(vae: VAE) -> int:
     return 2 ** (len(vae.config.block_out_channels) - 1)
 
 

@@ -10,6 +10,11 @@ from ditlab.fast._choose import accelerate, forms
 RECIPE: Mapping[str, Any] = MappingProxyType(
     {"sampler": "dpm++", "steps": 16, "guidance_interval": (200, 800)}
 )
-"""Arguments for `sample_latents` that passed the quality gate with a twentieth of the passes."""
+"""Arguments for `sample_latents`: 25 passes in place of 500. docs/fast.md says at what cost."""
 
-__all__ = ["RECIPE", "accelerate", "forms", "linear_layer"]
+FASTER_RECIPE: Mapping[str, Any] = MappingProxyType(
+    {"sampler": "dpm++", "steps": 8, "guidance_interval": (200, 800)}
+)
+"""13 passes, which on the mini DiT score about as `RECIPE` does. Other models may need more."""
+
+__all__ = ["FASTER_RECIPE", "RECIPE", "accelerate", "forms", "linear_layer"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, DiTTransformer2DModel
+from diffusers import AutoencoderKL, AutoencoderTiny, DiTTransformer2DModel
 
 from ditlab.common._compiler import check_compiler, miscompiles
 from ditlab.common._kernels import has_bf16, has_onednn
@@ -80,6 +80,8 @@ def accelerate(
 def _known_forms(model: Any) -> tuple[str, ...]:
     if isinstance(model, AutoencoderKL):
         return VAE_FORMS
+    if isinstance(model, AutoencoderTiny):  # too narrow for Winograd to pay
+        return tuple(form for form in VAE_FORMS if form != "fp32-winograd")
     if isinstance(model, FastDiT):
         raise ValueError("This DiT is accelerated already. Pass the original, from load_dit.")
     if not isinstance(model, DiTTransformer2DModel):
@@ -144,7 +146,8 @@ def _block_probe(model: Any, form: str, compiles: bool) -> Callable[[], Any]:
 
 
 def _conv_probe(vae: Any, form: str) -> Callable[[], Any]:
-    layer = _decoder.convert(vae.decoder.up_blocks[-1].resnets[0].conv1, form)
+    layers = [one for one in vae.decoder.modules() if isinstance(one, torch.nn.Conv2d)]
+    layer = _decoder.convert(layers[-2], form)  # the last one only makes the three colours
     x = _ramp(vae.device, 1, 64, 64, layer.in_channels).movedim(-1, 1)  # channels last
     return functools.partial(layer, x.to(layer.weight.dtype))
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import diffusers
 import torch
@@ -11,12 +11,17 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from ditlab.common._checks import whole_number
 from ditlab.common._compiler import compile_function, compile_options, may_compile
-from ditlab.common._kernels import mark_dynamic, use_onednn
+from ditlab.common._kernels import Int8, has_onednn, mark_dynamic, use_onednn
 from ditlab.flux._pipeline import FluxPipeline, check_pipeline, tidy_progress
 
 
 def compile_for_sizes(
-    pipe: diffusers.FluxPipeline, tokens: tuple[int, int], *, tune: bool = True, **options: Any
+    pipe: diffusers.FluxPipeline,
+    tokens: tuple[int, int],
+    *,
+    tune: bool = True,
+    int8: bool = False,
+    **options: Any,
 ) -> FluxPipeline:
     """Return a pipeline whose transformer compiles on its first call, and then for no other size.
 
@@ -26,6 +31,8 @@ def compile_for_sizes(
     Args:
         tokens: the fewest and the most image tokens; a picture has height * width / 256.
         tune: on an x86 CPU in float32, run matmuls through oneDNN; on any, use a faster tanh.
+        int8: on an x86 CPU in float32, run the blocks' matmuls in 8 bits. That is faster, and
+            changes pictures a little. Such a pipeline takes no LoRA, and cannot be saved.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
     """
     check_pipeline(pipe)
@@ -46,6 +53,8 @@ def compile_for_sizes(
 
     # LoRAs go into these two.
     transformer, clip = _sharing_weights(pipe.transformer), _sharing_weights(pipe.text_encoder)
+    if int8:
+        _quantise(transformer)
     if tune:
         use_onednn(transformer)
     transformer._eager_forward = getattr(transformer, "_eager_forward", transformer.forward)
@@ -63,6 +72,31 @@ def _sharing_weights(model: Any) -> Any:
     named = model.named_parameters() if model is not None else ()
     shared = [weight for name, weight in named if weight.ndim > 1 and "lora_" not in name]
     return copy.deepcopy(model, {id(weight): weight for weight in shared})
+
+
+def _quantise(model: Any) -> None:
+    if not has_onednn() or model.device.type != "cpu" or model.dtype != torch.float32:
+        raise ValueError("int8 needs a float32 pipeline on an x86 CPU with AVX2. Leave it out.")
+    layers = {name: one for name, one in model.named_modules() if hasattr(one, "in_features")}
+    if getattr(model, "hf_quantizer", None) or any("base_layer" in name for name in layers):
+        raise ValueError(
+            "int8 needs plain layers, and these are quantised or have LoRAs. For LoRAs, call "
+            "fuse_lora and unload_lora_weights first."
+        )
+    for name, layer in layers.items():
+        # Not adaLN's, whose errors would reach every token.
+        if "transformer_blocks." in name and ".norm" not in name:
+            model.set_submodule(name, Int8(layer.weight.detach(), layer.bias.detach()))
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "An int8 pipeline takes no LoRA, and cannot be saved or copied. Use the original, and "
+            "call compile_for_sizes again."
+        )
+
+    model.state_dict = model.save_pretrained = model.load_lora_adapter = model.__reduce_ex__ = (
+        refuse
+    )
 
 
 def _marked(compiled: Callable[..., Any], bounds: tuple[int, int]) -> Callable[..., Any]:

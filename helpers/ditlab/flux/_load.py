@@ -1,5 +1,6 @@
 """Load the mini Flux, or a real one."""
 
+import copy
 import functools
 import os
 import warnings
@@ -22,13 +23,14 @@ from ditlab.flux import _files, _transformer
 from ditlab.flux._memory import Plan, plan
 from ditlab.flux._pipeline import FluxPipeline, tidy_progress
 from ditlab.specs import MINI_FLUX_T5, SOURCES
-from ditlab.vae import load_vae
+from ditlab.vae import VAE, load_vae
 
 
 def load_flux(
     source: PathLike = "mini",
     *,
     transformer: FluxTransformer2DModel | PathLike | None = None,
+    vae: VAE | PathLike | None = None,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> FluxPipeline:
@@ -38,6 +40,8 @@ def load_flux(
         source: "mini", "dev", "schnell", a Hub id or a pipeline's folder.
         transformer: takes the place of the source's, which is then not downloaded. A model, a GGUF
             file, a .safetensors file in Black Forest Labs' layout or diffusers', or a folder.
+        vae: takes the place of the source's too. A model, which is copied, or whatever `load_vae`
+            takes: "tiny" for the mini, or "madebyollin/taef1" for FLUX.1.
         device: by default `pick_device`'s. What does not fit on a CUDA GPU stays in RAM, and moves
             over as it is needed.
         dtype: by default a given model's, or float32 for the mini. Others get bfloat16 where the
@@ -53,7 +57,8 @@ def load_flux(
     elif transformer is not None:
         kind = type(transformer).__name__
         raise ValueError(f"transformer must be a FluxTransformer2DModel or a path, not a {kind}.")
-    names = [name for name in _files.MODELS if name != "transformer" or transformer is None]
+    given = {"transformer": transformer, "vae": (vae := _own_vae(vae))}
+    names = [name for name in _files.MODELS if given.get(name) is None]
 
     @functools.cache
     def plan_for(root: Path) -> Plan:
@@ -65,7 +70,8 @@ def load_flux(
         if root.resolve() == data_path("mini_flux"):
             chosen, offload = asked or torch.float32, "none"
             model = _load_transformer(transformer or root, root, chosen)
-            pipe = FluxPipeline(transformer=model, **_mini_parts(root, chosen))
+            vae = _fitted(vae or load_vae("ema", device="cpu"), root, chosen)
+            pipe = FluxPipeline(transformer=model, vae=vae, **_mini_parts(root, chosen))
         else:
             _files.check_index(root)
             _files.weight_files(root, names)
@@ -73,8 +79,9 @@ def load_flux(
             if chosen == torch.float16:
                 notice = "Flux can overflow in float16. Leave dtype out to be safe."
                 warnings.warn(notice, stacklevel=2)
-            models = {"transformer": _load_transformer(transformer or root, root, chosen)}
-            models |= {name: _files.load_model(root / name, chosen) for name in _files.MODELS[1:]}
+            models = {} if vae is None else {"vae": _fitted(vae, root, chosen)}
+            models["transformer"] = _load_transformer(transformer or root, root, chosen)
+            models |= {n: _files.load_model(root / n, chosen) for n in names if n not in models}
             try:
                 pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=chosen)
             except Exception as error:  # each tokenizer's loader has its own kinds
@@ -95,6 +102,25 @@ def _load_transformer(given: Any, root: Path, dtype: torch.dtype) -> FluxTransfo
         given = _files.load_model(model_folder(given, "transformer"), dtype)
     _transformer.check_interface(given, root / "transformer")
     return given
+
+
+def _own_vae(given: Any) -> Any:
+    if isinstance(given, str | os.PathLike):
+        return load_vae(given, device="cpu")
+    if isinstance(given, diffusers.AutoencoderKL | diffusers.AutoencoderTiny | None):
+        return copy.deepcopy(given)  # the pipeline moves it, and changes its type
+    raise ValueError(f"vae must be a VAE, or its name or path, not a {type(given).__name__}.")
+
+
+def _fitted(vae: Any, root: Path, dtype: torch.dtype) -> Any:
+    needed = _files.empty_model(root / "transformer").config.in_channels // 4
+    if vae.config.latent_channels != needed:
+        raise ValueError(
+            f"This VAE has {vae.config.latent_channels} latent channels, and this Flux draws "
+            f"{needed}. The mini takes 'tiny' or 'ema', and FLUX.1 takes 'madebyollin/taef1'."
+        )
+    vae.register_to_config(shift_factor=vae.config.shift_factor or 0.0)  # FluxPipeline adds it
+    return torch.nn.Module.to(vae, dtype)  # its own `to` logs a needless warning
 
 
 @contextmanager
@@ -118,11 +144,9 @@ def _no_side_effects() -> Iterator[None]:
 
 def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    t5, vae = fetch(MINI_FLUX_T5, files), load_vae("ema", device="cpu", dtype=dtype)
-    vae.register_to_config(shift_factor=0.0)  # FluxPipeline adds it, and this VAE has None
+    t5 = fetch(MINI_FLUX_T5, files)
     return {
         "scheduler": FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
-        "vae": vae,
         "text_encoder": CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
         "tokenizer": CLIPTokenizer.from_pretrained(root / "tokenizer"),
         "text_encoder_2": T5EncoderModel.from_pretrained(t5, dtype=dtype),

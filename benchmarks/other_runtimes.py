@@ -1,0 +1,89 @@
+"""A DiT in the runtimes that a CPU user would otherwise pick. Each is optional:
+
+pip install openvino nncf onnxruntime onnx onnxscript
+"""
+
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+type Inputs = tuple[torch.Tensor, ...]  # latents, timesteps and labels
+type Runner = Callable[[Inputs], torch.Tensor]
+
+
+class _Plain(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return self.model(x, t, y).sample
+
+
+def contenders(model: Any, examples: list[Inputs]) -> dict[str, Runner]:
+    """Return each installed runtime's forms of a model. `examples` calibrate static quantising."""
+    # All three report on their use, unless told not to.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    found: dict[str, Runner] = {}
+    for name, build, packages in (
+        ("OpenVINO", _openvino, ["openvino", "nncf"]),
+        ("ONNX Runtime", _onnx_runtime, ["onnxruntime", "onnx", "onnxscript"]),
+    ):
+        if missing := [one for one in packages if not importlib.util.find_spec(one)]:
+            print(f"{name} is left out. To add it: pip install {' '.join(missing)}")
+        else:
+            built = build(_Plain(model).eval(), examples)
+            found |= {f"{name} {form}": runner for form, runner in built.items()}
+    return found
+
+
+def _openvino(model: Any, examples: list[Inputs]) -> dict[str, Runner]:
+    import nncf
+    import openvino
+
+    def arrays(inputs: Inputs) -> list[Any]:
+        return [one.numpy() for one in inputs]
+
+    def runner(graph: Any) -> Runner:
+        options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
+        compiled = openvino.compile_model(graph, "CPU", options)
+        return lambda inputs: torch.from_numpy(compiled(arrays(inputs))[0])
+
+    shapes = [one.shape for one in examples[0]]
+    graph = openvino.convert_model(model, example_input=examples[0], input=shapes)
+    calibration, kind = nncf.Dataset(examples, arrays), nncf.ModelType.TRANSFORMER
+    quantised = nncf.quantize(graph, calibration, model_type=kind, subset_size=len(examples))
+    # Its default precision is bfloat16 on a CPU that has it.
+    return {"default": runner(graph), "int8": runner(quantised)}
+
+
+def _onnx_runtime(model: Any, examples: list[Inputs]) -> dict[str, Runner]:
+    import onnxruntime
+    from onnxruntime.quantization import quantize_dynamic
+
+    def runner(path: Path) -> Runner:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Or its idle threads would take a core from the next contender.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+        def run(inputs: Inputs) -> torch.Tensor:
+            feed = {name: one.numpy() for name, one in zip("xty", inputs, strict=True)}
+            return torch.from_numpy(session.run(None, feed)[0])
+
+        return run
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain, quantised = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        torch.onnx.export(model, examples[0], plain, input_names=[*"xty"], verbose=False)
+        options = {"per_channel": True, "use_external_data_format": True}
+        quantize_dynamic(plain, quantised, op_types_to_quantize=["MatMul"], **options)
+        return {"fp32": runner(plain), "int8": runner(quantised)}
