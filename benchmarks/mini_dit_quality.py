@@ -61,7 +61,8 @@ def main() -> None:
         captions += [names[i] for i in row] + ["nearest in training"] * len(row)
     args.pictures.mkdir(parents=True, exist_ok=True)
     ditlab.make_grid(tiles, captions, columns=8).save(args.pictures / "nearest.jpg", quality=88)
-    sheet = ditlab.make_grid(pictures[: 2 * len(names)], columns=12)
+    by_default = latent_set(model, labels[: 2 * len(names)], weights_tag(model), seed=args.seed)
+    sheet = ditlab.make_grid(picture_set(vae, by_default, vae.form), columns=12)
     sheet.save(args.pictures / "samples.jpg", quality=90)
     print(f"Uncurated samples, and some beside their nearest training pictures: {args.pictures}")
 
