@@ -7,13 +7,12 @@ faces right. So it is shown such mixtures, and is taught what a perfect denoiser
 With a few thousand pictures, that denoiser can be computed exactly.
 """
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from train_mini_dit import options, training_latents
 
 import ditlab
 from ditlab import training
@@ -23,24 +22,8 @@ RECIPE = training.Recipe(
     steps=2400, batch_size=48, learning_rate=2e-3, warmup_steps=50, ema_decay=0.997
 )
 MAX_WEIGHT = 30  # as in training.diffusion_loss
-
-
-class Lesson(NamedTuple):
-    share_mixed: float = 0.3  # of samples that have some of a second picture of their class
-    share_middle: float = 0.75  # of samples at the timesteps where shapes form
-
-
-def training_latents(path: Path, per_class: int) -> torch.Tensor:
-    """Return latents (classes, per_class, 4, 16, 16) of the upright pictures."""
-    if not path.exists():
-        every = [(name, i) for name in emoji.CLASS_NAMES for i in range(per_class)]
-        pictures = [emoji.draw(name, i, upright=True) for name, i in every]
-        distinct = {one.tobytes(): one for one in pictures}
-        vae = ditlab.fast.accelerate(ditlab.load_vae("ema"))
-        encoded = dict(zip(distinct, ditlab.encode(vae, [*distinct.values()]), strict=True))
-        with ditlab.atomic(path) as draft:
-            save_file({"latents": torch.stack([encoded[one.tobytes()] for one in pictures])}, draft)
-    return load_file(path)["latents"].unflatten(0, (len(emoji.CLASS_NAMES), -1))
+SHARE_MIXED = 0.3  # of samples that have some of a second picture of their class
+SHARE_MIDDLE = 0.75  # of samples at the timesteps where shapes form
 
 
 def best_guess(
@@ -58,9 +41,7 @@ def best_guess(
     return (scores.softmax(1) @ flat).view_as(noisy)
 
 
-def loss(
-    model: Any, latents: torch.Tensor, count: int, lesson: Lesson, generator: torch.Generator
-) -> torch.Tensor:
+def loss(model: Any, latents: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     def uniform() -> torch.Tensor:
         return torch.rand(count, generator=generator)
 
@@ -68,12 +49,12 @@ def loss(
     labels = torch.randint(classes, (count,), generator=generator)
     first, second = latents[labels, torch.randint(each, (2, count), generator=generator)]
     middle = 50 + 350 * (uniform() + uniform())
-    t = torch.where(uniform() < lesson.share_middle, middle, 1000 * uniform()).long()
+    t = torch.where(uniform() < SHARE_MIDDLE, middle, 1000 * uniform()).long()
     alpha_bar = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
     signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
     # The mixture fades with the noise, or the last steps would be asked to redraw the subject.
-    mixed = (uniform() < lesson.share_mixed) * uniform() / 2
+    mixed = (uniform() < SHARE_MIXED) * uniform() / 2
     clean = first.lerp(second, mixed.view_as(spread) * spread)
     noisy = signal * clean + spread * torch.randn(clean.shape, generator=generator)
     labels = labels.where(uniform() > RECIPE.label_dropout, classes)
@@ -88,22 +69,16 @@ def loss(
 
 
 def main() -> None:
-    shipped = ditlab.data_path("mini_dit/model.safetensors")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_dit"))
-    parser.add_argument("--start", type=Path, default=shipped)
-    parser.add_argument("--out", type=Path, default=shipped)
-    parser.add_argument("--steps", type=int, default=RECIPE.steps)
-    parser.add_argument("--batch-size", type=int, default=RECIPE.batch_size)
-    parser.add_argument("--per-class", type=int, default=emoji.MINI_PER_CLASS)
-    parser.add_argument("--plain", action="store_true", help="in float32, and without compiling")
+    parser = options(__doc__, RECIPE)
+    parser.add_argument("--start", type=Path, default=parser.get_default("out"))
     args = parser.parse_args()
 
     torch.set_flush_denormal(True)
-    latents = training_latents(args.work / "upright.safetensors", args.per_class)
+    latents = training_latents(args.work / "upright.safetensors", args.per_class, upright=True)
+    latents = latents.unflatten(0, (len(emoji.CLASS_NAMES), -1))
     trained = training.fit(
         ditlab.load_dit(args.start),
-        lambda model, generator, _: loss(model, latents, args.batch_size, Lesson(), generator),
+        lambda model, generator, _: loss(model, latents, args.batch_size, generator),
         replace(RECIPE, steps=args.steps, batch_size=args.batch_size),
         data=[latents],
         checkpoint=args.work / "refining.pt",

@@ -20,25 +20,32 @@ from ditlab.datasets import emoji
 RECIPE = training.Recipe(steps=5500, batch_size=64, warmup_steps=100, ema_decay=0.995)
 
 
-def training_latents(path: Path, per_class: int) -> torch.Tensor:
+def training_latents(path: Path, per_class: int, *, upright: bool = False) -> torch.Tensor:
+    """Return the pictures' latents, class by class. One that repeats is encoded once."""
     if not path.exists():
-        pictures = [emoji.draw(name, i) for name in emoji.CLASS_NAMES for i in range(per_class)]
-        latents = ditlab.encode(ditlab.fast.accelerate(ditlab.load_vae("ema")), pictures)
+        every = [(name, i) for name in emoji.CLASS_NAMES for i in range(per_class)]
+        pictures = [emoji.draw(name, i, upright=upright) for name, i in every]
+        distinct = {one.tobytes(): one for one in pictures}
+        vae = ditlab.fast.accelerate(ditlab.load_vae("ema"))
+        encoded = dict(zip(distinct, ditlab.encode(vae, [*distinct.values()]), strict=True))
         with ditlab.atomic(path) as draft:
-            save_file({"latents": latents}, draft)
+            save_file({"latents": torch.stack([encoded[one.tobytes()] for one in pictures])}, draft)
     return load_file(path)["latents"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def options(description: str | None, recipe: training.Recipe) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_dit"))
     parser.add_argument("--out", type=Path, default=ditlab.data_path("mini_dit/model.safetensors"))
-    parser.add_argument("--steps", type=int, default=RECIPE.steps)
-    parser.add_argument("--batch-size", type=int, default=RECIPE.batch_size)
+    parser.add_argument("--steps", type=int, default=recipe.steps)
+    parser.add_argument("--batch-size", type=int, default=recipe.batch_size)
     parser.add_argument("--per-class", type=int, default=emoji.MINI_PER_CLASS)
     parser.add_argument("--plain", action="store_true", help="in float32, and without compiling")
-    args = parser.parse_args()
+    return parser
 
+
+def main() -> None:
+    args = options(__doc__, RECIPE).parse_args()
     trained = training.train(
         training.new_dit(emoji.CLASS_NAMES, width=256, depth=6, num_heads=4),
         training_latents(args.work / "latents.safetensors", args.per_class),
