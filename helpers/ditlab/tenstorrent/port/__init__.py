@@ -1,0 +1,1 @@
+"""The models, rewritten in ttnn ops."""
