@@ -12,7 +12,7 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope --no-loa
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-browser test-card lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-browser test-card test-simulator simulator lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
@@ -29,7 +29,9 @@ help:
 	@echo "make test-browser    use the notebooks in JupyterLab, and the site, in Chromium"
 	@echo "make test-colab      run each notebook alone, among Colab's versions"
 	@echo "make test-install    install from a wheel and from git, and draw with both minis"
-	@echo "make test-card       run the ttnn blocks on a Tenstorrent card"
+	@echo "make simulator       download Tenstorrent's simulator into the cache"
+	@echo "make test-simulator  compare the ttnn models with torch, on the simulator"
+	@echo "make test-card       the same, on a Tenstorrent card"
 
 setup:
 	@python=$$(PYTHON="$(PYTHON)" sh scripts/find_python.sh) && "$$python" scripts/setup_env.py
@@ -43,13 +45,13 @@ lint: setup
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 
-# The committed outputs are those of the mini profile.
+# The committed outputs are those of the mini profile. The simulator would bring an older ttnn.
 test: lint
-	DITLAB_PROFILE=mini $(RUN) pytest --nbval $(IN_PARALLEL) $(ARGS)
+	env -u TT_METAL_SIMULATOR DITLAB_PROFILE=mini $(RUN) pytest --nbval $(IN_PARALLEL) $(ARGS)
 
 test-quick: setup
 	$(RUN) ruff check .
-	$(RUN) pytest tests --quick $(IN_PARALLEL) $(ARGS)
+	env -u TT_METAL_SIMULATOR $(RUN) pytest tests --quick $(IN_PARALLEL) $(ARGS)
 
 test-full: setup
 	$(RUN) pytest tests -m full $(ARGS)
@@ -70,7 +72,13 @@ test-browser: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m browser $(ARGS)
 
 test-card: setup
-	$(RUN) pytest tests -m card $(ARGS)
+	$(RUN) pytest tests/test_ttnn_accuracy.py -m card $(ARGS)
+
+test-simulator: setup
+	$(RUN) pytest tests/test_ttnn_accuracy.py -m simulator $(ARGS)
+
+simulator: setup
+	@$(VENV)/bin/python scripts/get_simulator.py
 
 notebooks: setup
 	$(VENV)/bin/python scripts/refresh_notebooks.py $(ARGS)

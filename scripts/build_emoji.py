@@ -47,6 +47,7 @@ ICONS = {
     "turtle": "turtle",
     "volcano": "volcano",
 }
+NEW_SUBJECTS = ("crab", "star")  # in Noto's style alone. Neither mini was trained on them
 
 
 def fetch_icon_set(package: str) -> dict[str, Any]:
@@ -70,7 +71,8 @@ def render(icon_set: dict[str, Any], name: str) -> Image.Image:
 def main() -> None:
     for style, package in PACKAGES.items():
         icon_set = fetch_icon_set(package)
-        for label, name in ICONS.items():
+        new = {name: name for name in NEW_SUBJECTS if style == "noto"}
+        for label, name in (ICONS | new).items():
             (OUT / label).mkdir(parents=True, exist_ok=True)
             render(icon_set, name).save(OUT / label / f"{style}.png", optimize=True)
 

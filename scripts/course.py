@@ -16,11 +16,8 @@ _METADATA = {
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
 _SET_UP = """\
-# NBVAL_IGNORE_OUTPUT
-# Set-up. It installs only what is missing, so after `make lab` it does nothing.
+# @title Set-up: install whatever is missing
 import os
-import subprocess
-import sys
 from glob import glob
 from importlib.metadata import distributions
 
@@ -28,14 +25,14 @@ DITLAB_SOURCE = "{source}"  # @param {{type:"string"}}
 if not any(distributions(name="ditlab")):
     source = os.environ.get("DITLAB_SOURCE") or DITLAB_SOURCE or max(["", *glob("ditlab-*.whl")])
     assert source, "Upload ditlab's wheel, or set DITLAB_SOURCE to a git address, folder or wheel."
-    is_git = "://" in source and not source.startswith("git+") and not source.endswith(".whl")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-    done = subprocess.run([*pip, "git+" * is_git + source], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    if "://" in source and not source.endswith(".whl"):
+        source = "git+" + source.removeprefix("git+")
+    %pip install --quiet --no-deps "{{source}}"
 
 import ditlab
 
 ditlab.require({extras})"""
+UNCOMPARED, FOLDED = "nbval-ignore-output", "hide-input"  # cell tags
 _BADGE = "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]({})"
 
 
@@ -44,13 +41,20 @@ def repository() -> str:
     return settings["tool"]["ditlab"]["repository"].removesuffix("/").removesuffix(".git")
 
 
+def _cell_metadata(tags: list[str]) -> NotebookNode:
+    """The site folds a cell by its tag. Colab and JupyterLab each want an entry of their own."""
+    folded = {"cellView": "form", "jupyter": {"source_hidden": True}} if FOLDED in tags else {}
+    return NotebookNode({**folded, "tags": tags} if tags else {})
+
+
 def standardise(notebook: NotebookNode, name: str, address: str) -> None:
     """Write the shared parts into a notebook. Its first cell keeps its `require` arguments."""
     notebook.metadata = NotebookNode(_METADATA)
     notebook.nbformat_minor = 5
-    for number, cell in enumerate(notebook.cells):
-        cell.id, cell.metadata = f"cell-{number}", NotebookNode()
     title, first = notebook.cells[0], next(c for c in notebook.cells if c.cell_type == "code")
+    first.metadata.tags = [FOLDED, UNCOMPARED]
+    for number, cell in enumerate(notebook.cells):
+        cell.id, cell.metadata = f"cell-{number}", _cell_metadata(cell.metadata.get("tags", []))
     call = re.search(r"ditlab\.require\((.*)\)$", first.source)
     if not call:
         raise ValueError(f"The first code cell of {name} must end with ditlab.require(...).")
@@ -63,7 +67,10 @@ def standardise(notebook: NotebookNode, name: str, address: str) -> None:
 
 def as_text(notebook: NotebookNode) -> str:
     plain = NotebookNode({**notebook, "metadata": {**_METADATA}})
-    plain.metadata["jupytext"] = {"notebook_metadata_filter": "-all"}
+    plain.metadata["jupytext"] = {
+        "notebook_metadata_filter": "-all",
+        "cell_metadata_filter": "tags,-all",
+    }
     return jupytext.writes(plain, "md:myst")
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import jupytext
 import nbformat
@@ -18,6 +19,8 @@ from nbclient import NotebookClient
 import ditlab
 
 QUIET = {"DITLAB_PROGRESS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+UNSET = ("DITLAB_OUTPUT", "TT_METAL_SIMULATOR")
+ON_THE_SIMULATOR = "11_draw_on_tenstorrent"
 
 
 def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNode:
@@ -26,14 +29,14 @@ def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNo
     return nbformat.reads(text, as_version=4)
 
 
-def run(notebook: nbformat.NotebookNode) -> None:
+def run(notebook: nbformat.NotebookNode, **more: str) -> None:
     count = len(notebook.cells)
     notebook.cells += [nbformat.v4.new_code_cell(answer) for answer in answers(notebook)]
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
         client.store_widget_state = False
-        env = {name: value for name, value in os.environ.items() if name != "DITLAB_OUTPUT"}
-        client.execute(cwd=folder, env=env | QUIET | {"DITLAB_PROFILE": "mini"})
+        env = {name: value for name, value in os.environ.items() if name not in UNSET}
+        client.execute(cwd=folder, env=env | QUIET | {"DITLAB_PROFILE": "mini"} | more)
     del notebook.cells[count:]
 
 
@@ -42,7 +45,7 @@ def keep_outputs(notebook: nbformat.NotebookNode, saved: nbformat.NotebookNode) 
     if [c.source for c in new] != [c.source for c in old] or answers(notebook) != answers(saved):
         sys.exit("The code has changed too, so the notebook must run. Leave --prose-only out.")
     for cell, before in zip(new, old, strict=True):
-        cell.update(before)
+        cell.update(outputs=before.outputs, execution_count=before.execution_count)
 
 
 def refresh(name: str, from_text: bool, prose_only: bool) -> None:
@@ -56,8 +59,14 @@ def refresh(name: str, from_text: bool, prose_only: bool) -> None:
     notebook = formatted(notebook, name)
     if prose_only:
         keep_outputs(notebook, nbformat.read(path, 4))
-    else:
+    elif name != ON_THE_SIMULATOR:
         run(notebook)
+    else:
+        library = os.environ.get("TT_METAL_SIMULATOR") or ditlab.tenstorrent.simulator_path()
+        if not Path(library).is_file():
+            print(f"{name}: left as it was. Its outputs need the simulator: see `make simulator`.")
+            return
+        run(notebook, TT_METAL_SIMULATOR=str(library))
     standardise(notebook, name, repository())
     for target, text in ((path, nbformat.writes(notebook) + "\n"), (text_copy, as_text(notebook))):
         with ditlab.atomic(target) as draft:

@@ -65,6 +65,7 @@ FEWER = {
     "08": {"call={}": 'call={"num_inference_steps": 2}'},
     "09": {},
     "10": {"steps=12": "steps=2"},
+    "11": {'"steps": 8': '"steps": 3'},
 }
 
 

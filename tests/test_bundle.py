@@ -54,6 +54,8 @@ def test_it_matches_torch(exported, dev):
     assert model("a", steps=2) == model("a", steps=2) != model("a", steps=2, seed=1)
     noise = torch.randn(1, 16, 4, 6, generator=seeded(3))
     assert gap(model("a", steps=2, noise=noise)[0], model("a", steps=2, seed=3)[0]) <= 1
+    alone = [model(text, steps=2, seed=seed)[0] for text, seed in [("a", 7), ("b", 1)]]
+    assert model(["a", "b"], steps=2, seed=[7, 1]) == alone
     with pytest.warns(UserWarning, match="CLIP reads 77 of its 102 tokens"):
         model("x" * 100, steps=1)
     with pytest.raises(ValueError, match=r"height=48, width=32 was not exported.*\(32, 48\)"):
@@ -141,7 +143,7 @@ def reseal(bundle, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "version 2.*Upgrade ditlab"),
+        (lambda m: m.update(version=3), "version 3.*Upgrade ditlab"),
         (lambda m: m.update(platforms=["rocm"]), "exported for the platform rocm"),
         (lambda m: m["files"]["weights"].update(path="../outside"), "points outside"),
         (
@@ -250,6 +252,6 @@ def test_a_second_writer_is_refused_and_spoils_nothing(bundle, tmp_path, is_new)
 
 
 def test_a_bundle_for_the_cpu_still_runs_once_jax_has_a_gpu(monkeypatch):
-    monkeypatch.setattr("ditlab.deploy._flux.jax_platform", lambda: "cuda")
+    monkeypatch.setattr("ditlab.deploy._functions.jax_platform", lambda: "cuda")
     with pytest.warns(UserWarning, match="runs on the CPU"):
         assert deploy.load(V1).sizes == [(32, 48)]

@@ -9,7 +9,16 @@ import sys
 
 import nbformat
 import pytest
-from course import NOTEBOOKS, TEXT_COPIES, answers, as_text, repository, standardise
+from course import (
+    FOLDED,
+    NOTEBOOKS,
+    TEXT_COPIES,
+    UNCOMPARED,
+    answers,
+    as_text,
+    repository,
+    standardise,
+)
 
 from support import ROOT
 
@@ -32,6 +41,7 @@ FAULTS = {
     ),
     "09": ('return P(None, "model")  # by input', "return P()"),
     "10": ("return self.replace(weights=weights)", "return self"),
+    "11": ("session.put(layer.weight.T)", "session.put(layer.weight)"),
 }
 
 
@@ -67,7 +77,7 @@ def test_text_copy_and_shared_parts_are_fresh(name):
     expected = copy.deepcopy(notebook)
     standardise(expected, name, repository())
     stale = "is stale: run `make notebooks`"
-    assert [c.source for c in notebook.cells] == [c.source for c in expected.cells], stale
+    assert notebook.cells == expected.cells, stale
     assert (TEXT_COPIES / f"{name}.md").read_text(encoding="utf-8") == as_text(expected), stale
 
 
@@ -79,14 +89,20 @@ def test_nothing_escapes_nbval(name):
         "nbval never compares a cell that was not run"
     )
     for cell in code[1:]:
-        assert "NBVAL_SKIP" not in cell.source
-        assert "NBVAL_IGNORE_OUTPUT" not in cell.source or "assert" in cell.source
+        tags = set(cell.metadata.get("tags", ()))
+        assert "NBVAL_" not in cell.source and tags <= {FOLDED, UNCOMPARED}
+        assert UNCOMPARED not in tags or "assert" in cell.source
     assert len(answers(notebook)) >= 2
     shown = [out["data"] for cell in code for out in cell.outputs if "data" in out]
     assert all("image/png" in one for one in shown if "image/svg+xml" in one), (
         "untrusted, no SVG shows"
     )
     assert sum(FAULTS[name[:2]][0] in cell.source for cell in code) == 1
+
+
+def test_notebook_11_was_saved_on_the_simulator():
+    outputs = [out for cell in read("11").cells for out in cell.get("outputs", [])]
+    assert "<ttnn on the simulator>" in "".join(out.get("text", "") for out in outputs)
 
 
 def test_one_setting_gives_the_address_and_the_badge():

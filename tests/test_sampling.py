@@ -7,7 +7,7 @@ import torch
 from diffusers import DiTPipeline, DPMSolverMultistepScheduler
 
 import ditlab
-from ditlab.dit._schedule import timesteps
+from ditlab.dit._inputs import timesteps
 from ditlab.training import new_dit
 from support import EXPECTED, TINY, assert_near, random_vae, stock_tiny
 

@@ -1,80 +1,70 @@
-"""The device session, and the ttnn blocks as notebook 06 writes them."""
+"""Sessions, number formats and porting plans."""
 
-import math
+import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
-import nbformat
 import pytest
 import torch
-from course import NOTEBOOKS
 
-from ditlab import tenstorrent, training
-from ditlab.tenstorrent import _device
+from ditlab import tenstorrent
+from ditlab.tenstorrent import _ttnn
 from support import needs_ttnn
 
-no_card = pytest.mark.skipif(not tenstorrent.has_card(), reason="no Tenstorrent card was found")
-PLACES = [
-    pytest.param(False, id="golden"),
-    pytest.param(True, id="card", marks=[pytest.mark.card, no_card]),
-]
-
-
-@pytest.fixture(scope="module")
-def lesson():
-    """The functions that notebook 06 defines."""
-    names = {"torch": torch, "math": math, "pad": torch.nn.functional.pad}
-    notebook = nbformat.read(NOTEBOOKS / "06_prepare_for_tenstorrent.ipynb", as_version=4)
-    for cell in notebook.cells:
-        if cell.source.startswith(("def pcc", "def linear", "def vae_", "def dit_", "def score")):
-            exec(cell.source, names)
-    return names
-
 
 @needs_ttnn
-@pytest.mark.parametrize("card", PLACES)
-@torch.no_grad()
-def test_a_dit_xl_block_with_padded_heads(lesson, card):
-    torch.manual_seed(0)
-    dit = training.new_dit(["a"], width=1152, num_heads=16, depth=1, device="cpu")
-    block = dit.transformer_blocks[0]
-    for name, parameter in block.named_parameters():
-        parameter.normal_(std=0.05 if ".to_" in name else 0.01)
-    x, t, y = 0.1 * torch.randn(2, 256, 1152), torch.tensor([10, 900]), torch.tensor([0, 1])
-    case = lesson["dit_case"](block, x, t, y)
-    with tenstorrent.open_session(card) as session:
-        assert session.on_card == card
-        assert lesson["score"](session, *case) > 0.999
-        assert lesson["score"](session, *case, scale=96**-0.5) < 0.999
-        assert lesson["score"](session, *case, is_causal=True) < 0.999
-
-
-@needs_ttnn
-@pytest.mark.parametrize("card", PLACES)
-@torch.no_grad()
-def test_the_vaes_attention_block(lesson, vae, card):
-    torch.manual_seed(0)
-    x = torch.randn(2, 512, 16, 16, device=vae.device)
-    case = lesson["vae_case"](vae.decoder.mid_block.attentions[0], x)
-    with tenstorrent.open_session(card) as session:
-        assert lesson["score"](session, *case) > 0.999
-        assert lesson["score"](session, *case, scale=1.0) < 0.999
-        assert lesson["score"](session, *case, is_causal=True) < 0.999
-
-
-@needs_ttnn
-def test_the_card_is_closed_after_an_error(tmp_path, monkeypatch):
-    ttnn, closed = tenstorrent.import_ttnn(), []
-    monkeypatch.setattr(_device, "_DRIVER", tmp_path)
+def test_a_card_comes_first_and_is_closed_after_an_error(tmp_path, monkeypatch):
+    ttnn, closed, card = tenstorrent.import_ttnn(), [], Mock()
+    monkeypatch.setattr(_ttnn, "DRIVER", tmp_path)
     with pytest.raises(OSError, match="No Tenstorrent card"), tenstorrent.open_session(card=True):
         pass
+    with tenstorrent.open_session() as session:
+        assert (repr(session), session.on_card) == ("<ttnn on the golden functions>", False)
     (tmp_path / "0").touch()
-    monkeypatch.setattr(ttnn, "open_device", lambda device_id: "the card")
+    monkeypatch.setenv("TT_METAL_SIMULATOR", "ignored.so")
+    monkeypatch.setattr(ttnn, "open_device", lambda **_: card)
     monkeypatch.setattr(ttnn, "close_device", closed.append)
     with pytest.raises(KeyboardInterrupt), tenstorrent.open_session() as session:
-        assert session.ops is ttnn
+        assert (session.ops, session.place, session.on_card) == (ttnn, "card", True)
+        assert "TT_METAL_SIMULATOR" not in os.environ
         raise KeyboardInterrupt
-    assert closed == ["the card"]
+    assert closed == [card] and os.environ["TT_METAL_SIMULATOR"] == "ignored.so"
+    with pytest.raises(ValueError, match="session is closed"):
+        session.put(torch.ones(1))
+
+
+@needs_ttnn
+def test_a_plan_tells_einsums_apart_and_counts_padding():
+    def work(a, b):
+        product = torch.einsum("ij,jk->ik", a, b)
+        turned = torch.einsum("ij->ji", product)
+        return torch.einsum("ij->i", torch.nn.functional.dropout(turned, training=False)).relu_()
+
+    table = tenstorrent.plan(tenstorrent.trace(work, torch.ones(16, 64), torch.ones(64, 32)))
+    assert table.drop(columns="padding").to_numpy().tolist() == [
+        ["einsum", 1, 2 * 16 * 64 * 32, "ttnn.matmul"],
+        ["dropout", 1, 0, None],
+        ["einsum", 1, 0, "ttnn.permute"],
+        ["einsum", 1, 0, "ttnn.sum"],
+        ["relu_", 1, 0, "ttnn.relu"],
+    ]
+    assert table.padding[0] == 0.25
+    with pytest.raises(ValueError, match=r"what tenstorrent\.trace returned"):
+        tenstorrent.plan(table)
+
+
+@needs_ttnn
+def test_the_plans_of_real_models():
+    plans = {}
+    for name in ("dit", "vae"):
+        model, inputs = tenstorrent.on_meta(name, depth=2)
+        found = tenstorrent.trace(model, *inputs)
+        plans[name] = table = tenstorrent.plan(found).set_index("op")
+        assert (table.calls.sum(), table.flops.sum()) == (len(found.ops), found.ops.flops.sum())
+        assert [*table.index[table.ttnn.isna()]] == ["dropout"]
+    assert plans["dit"].padding["scaled_dot_product_attention"] == 1 - 72 / 96
+    assert plans["vae"].padding["conv2d"] < 0.01
 
 
 @needs_ttnn

@@ -31,5 +31,15 @@ def seed_number(value: Any) -> int:
     return whole_number("seed", value, -(2**63), 2**64 - 1)
 
 
+def seed_numbers(value: Any, count: int) -> list[int]:
+    """Return one seed for a whole batch of `count` pictures, or else one for each."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | range):
+        return [seed_number(value)]
+    if len(value) != count:
+        raise ValueError(f"Pass one seed, or one for each of {count} pictures, not {len(value)}.")
+    return [seed_number(one) for one in value]
+
+
 def _span(low: float, high: float) -> str:
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -25,6 +25,8 @@ def pick_device(device: "str | torch.device | None" = None) -> "torch.device":
     if _requested():
         return _checked(_requested(), _VARIABLE)
     if torch.cuda.is_available():
+        if (rank := os.environ.get("LOCAL_RANK")) and torch.cuda.device_count() > 1:
+            torch.cuda.set_device(_checked(f"cuda:{rank}", _VARIABLE))  # a GPU for each process
         if not (reason := _lacks_kernels(torch.device("cuda"))):
             return torch.device("cuda")
         warnings.warn(f"Not using the GPU: {reason}", stacklevel=1)

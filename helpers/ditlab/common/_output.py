@@ -1,5 +1,6 @@
 """What a notebook shows while it runs: progress bars, ipywidgets, claims, and no needless logs."""
 
+import base64
 import logging
 import os
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 from tqdm import tqdm
+
+from ditlab.common._files import data_path
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -66,3 +69,13 @@ def muted(logger_name: str) -> Iterator[None]:
         yield
     finally:
         logger.disabled = before
+
+
+def show_diagram(name: str) -> None:
+    """Show one of the course's diagrams, such as "pipeline", in a notebook."""
+    known = {path.stem: path for path in sorted(data_path("diagrams").glob("*.png"))}
+    if name not in known:
+        raise ValueError(f"There is no diagram {name!r}. Choose from {list(known)}.")
+    png = base64.b64encode(known[name].read_bytes()).decode()
+    output = {"image/png": png, "text/plain": f"<diagram: {name}>"}
+    display(output, raw=True, metadata={"image/png": {"width": 780}})

@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -10,8 +10,11 @@ from PIL import Image
 from ditlab.common._checks import whole_number
 from ditlab.common._files import PathLike
 from ditlab.common._output import progress_bar
+from ditlab.datasets._captions import read_captions
 from ditlab.datasets._classes import find_classes
 from ditlab.datasets._picture import read_picture
+
+_NAMES = "_ditlab_class_names"
 
 
 class Pictures(NamedTuple):
@@ -21,6 +24,16 @@ class Pictures(NamedTuple):
     labels: torch.Tensor
     class_names: list[str]
     paths: list[Path]
+
+    @property
+    def captions(self) -> list[str | None]:
+        """The text of the .txt file beside each picture, or None where there is none."""
+        return read_captions(self.paths)
+
+
+def names_behind(labels: Any) -> list[str] | None:
+    """Return the folder's class names, if these are `read_folder`'s labels or a slice of them."""
+    return getattr(labels, _NAMES, None) or getattr(getattr(labels, "_base", None), _NAMES, None)
 
 
 def read_folder(
@@ -55,5 +68,6 @@ def read_folder(
             f"{len(problems)} of {len(paths)} pictures cannot be read. Remove them, or save them "
             f"again as JPEG or PNG:{''.join(problems[:20])}"
         )
-    labels = [number for number, files in enumerate(classes.values()) for _ in files]
-    return Pictures(images, torch.tensor(labels), list(classes), paths)
+    labels = torch.tensor([number for number, files in enumerate(classes.values()) for _ in files])
+    setattr(labels, _NAMES, list(classes))  # so that training can match them to a model's by name
+    return Pictures(images, labels, list(classes), paths)

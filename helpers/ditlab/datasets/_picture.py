@@ -1,13 +1,12 @@
 """Read one picture, in any format that Pillow knows, as an upright sRGB square."""
 
-import io
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
+
+from ditlab.common._images import upright
 
 # The largest phone sensors have 200 million pixels, and pixel-shift cameras write 400 million.
 MAX_PIXELS = 500_000_000
@@ -37,7 +36,7 @@ def read_picture(path: Path, size: int) -> Image.Image:
                     f"{image.width}x{image.height} is above the limit of {MAX_PIXELS:,} pixels"
                 )
             image.draft(None, (2 * size, 2 * size))  # a JPEG decodes faster at a smaller scale
-            return ImageOps.fit(_upright(image), (size, size), Image.Resampling.LANCZOS)
+            return ImageOps.fit(upright(image), (size, size), Image.Resampling.LANCZOS)
     except Image.UnidentifiedImageError:
         raise ValueError("it is damaged, or in a format that Pillow does not read") from None
 
@@ -56,41 +55,3 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     finally:
         Image.MAX_IMAGE_PIXELS = limit
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Turn by the orientation tag alone. Pillow would rewrite all tags, and fail on an odd one."""
-    image.load()
-    picture = to_rgb(image)
-    picture.info = {}
-    with suppress(SyntaxError, ValueError, TypeError, struct.error):  # no viewer would turn it
-        orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
-        picture.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(picture, in_place=True)
-    return picture
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bits(image)
-    profile = image.info.get("icc_profile")
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK"):
-        with suppress(ImageCms.PyCMSError):  # a broken profile is no reason to lose the picture
-            srgb = ImageCms.createProfile("sRGB")
-            managed = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
-            image = managed or image
-    return image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey levels down. Pillow's `convert` would clip nearly all of them to white."""
-    levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((top for top in ranges if levels.max() <= top), levels.max())
-    grey = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(np.uint8(255) * (levels != image.info["transparency"])))
-    return grey

@@ -19,13 +19,12 @@ from safetensors import SafetensorError
 
 from ditlab.common._files import PARTIAL, atomic, lock_path, locked
 
-FORMAT, VERSION = "ditlab-bundle", 1
+FORMAT, VERSION = "ditlab-bundle", 2
 MANIFEST, REQUIREMENTS = "manifest.json", "requirements.txt"
 
 _OURS = re.compile(
-    r"(weights|embed|(clip|t5)_tokenizer|(step|decode)_\d+x\d+)-[0-9a-f]{12}\.\w+|"
-    + re.escape(PARTIAL)
-    + r"\w+"
+    r"(weights|(clip|t5)_tokenizer|(embed|predict|step|decode)(_\d+x\d+)?(_stablehlo)?)"
+    r"-[0-9a-f]{12}\.\w+|" + re.escape(PARTIAL) + r"\w+"
 )
 _AGAIN = "Copy the bundle again, or export it anew."
 
@@ -123,12 +122,16 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} is not a ditlab manifest. Pass a folder that jaxport.export wrote."
         )
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has bundle format version {manifest.get('version')!r}, and this ditlab reads "
             f"up to version {VERSION}. Upgrade ditlab to read a newer format."
         )
     return manifest
+
+
+def kind_of(folder: Path) -> str:
+    return _read_manifest(folder).get("kind", "flux")  # version 1 has no other
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Path]]:

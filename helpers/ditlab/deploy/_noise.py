@@ -5,19 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from ditlab.common._checks import seed_numbers
 
-def start_noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the float32 noise that torch's CPU generator gives for this seed.
+
+class Noise:
+    """The float32 noise that torch's CPU generators give: one for a batch, or one a picture.
 
     Both use the Mersenne Twister. torch takes 24 bits of each draw, and applies the Box-Muller
     transform to blocks of 16, of which a latent always has a whole number.
     """
-    draws = np.random.RandomState(seed % 2**32).randint(0, 2**32, math.prod(shape), np.uint32)
-    # (blocks, 2 halves, 8) -> two of (blocks, 8)
-    first, second = ((draws % 2**24) / 2**24).reshape(-1, 2, 8).transpose(1, 0, 2)
-    radius, angle = np.sqrt(-2 * np.log1p(-first)), 2 * np.pi * second
-    noise = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1)
-    return noise.reshape(shape).astype(np.float32)
+
+    def __init__(self, seed: Any, shape: tuple[int, ...]) -> None:
+        self._streams = [np.random.RandomState(n % 2**32) for n in seed_numbers(seed, shape[0])]
+        self._shape = shape
+
+    def draw(self) -> np.ndarray:
+        count = math.prod(self._shape) // len(self._streams)
+        draws = np.concatenate([one.randint(0, 2**32, count, np.uint32) for one in self._streams])
+        # (blocks, 2 halves, 8) -> two of (blocks, 8)
+        first, second = ((draws % 2**24) / 2**24).reshape(-1, 2, 8).transpose(1, 0, 2)
+        radius, angle = np.sqrt(-2 * np.log1p(-first)), 2 * np.pi * second
+        noise = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1)
+        return noise.reshape(self._shape).astype(np.float32)
 
 
 def noise_levels(schedule: dict[str, Any], tokens: int, steps: int) -> np.ndarray:

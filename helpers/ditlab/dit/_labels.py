@@ -1,15 +1,11 @@
-"""Turn whatever a reader types as labels into class numbers."""
+"""A DiT's classes, by name and by number."""
 
-import difflib
-import re
-import unicodedata
-import warnings
-from collections.abc import Iterable, Mapping, Set
+import functools
 from typing import Any
 
 from diffusers import DiTTransformer2DModel
 
-from ditlab.common._checks import whole_number
+from ditlab.dit._inputs import label_numbers
 from ditlab.dit._model import CLASS_NAMES_KEY
 
 IMAGENET_CLASSES = 1000
@@ -25,85 +21,17 @@ def class_names(model: DiTTransformer2DModel) -> list[str]:
     count = model.config.num_embeds_ada_norm
     if count != IMAGENET_CLASSES:
         return [str(number) for number in range(count)]
+    return list(_imagenet_names())
+
+
+@functools.cache
+def _imagenet_names() -> list[str]:
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo()
-    return [info.index_to_description(number) for number in range(count)]
+    return [info.index_to_description(number) for number in range(IMAGENET_CLASSES)]
 
 
 def class_ids(model: DiTTransformer2DModel, labels: Any) -> list[int]:
     """Return class numbers for one label or a sequence, array or tensor of numbers and names."""
-    if hasattr(labels, "tolist"):
-        labels = labels.tolist()
-    if isinstance(labels, Set | Mapping):
-        raise ValueError(f"labels must be in order: pass a list, not a {type(labels).__name__}.")
-    if labels is None:
-        labels = []
-    is_many = isinstance(labels, Iterable) and not isinstance(labels, str | bytes)
-    labels = list(labels) if is_many else [labels]
-    if not labels:
-        raise ValueError("No labels were given. Pass at least one class number or name.")
-    count, has_text = model.config.num_embeds_ada_norm, any(isinstance(x, str) for x in labels)
-    names = class_names(model) if has_text else list(model.config.get(CLASS_NAMES_KEY) or ())
-    known = _Names(names if has_text else [])
-    numbers = [known.number_of(label) if isinstance(label, str) else label for label in labels]
-    numbers = [whole_number("A label for this model", one, 0, count - 1) for one in numbers]
-    given = {one for one, label in zip(numbers, labels, strict=True) if not isinstance(label, str)}
-    for number, name in enumerate(names):
-        if name.isdecimal() and int(name) in given and int(name) != number:
-            warnings.warn(
-                f"The label {int(name)} is a position, and selects the class {names[int(name)]!r}. "
-                f"For the class named {name}, pass the string {name!r}.",
-                stacklevel=2,
-            )
-            break
-    return numbers
-
-
-def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"\s*[-+]?\d+([.,]\d+)*\s*", text))
-
-
-def _tidy(name: str) -> str:
-    spaced = name if _is_number(name) else re.sub(r"[_-]", " ", name)
-    return " ".join(unicodedata.normalize("NFC", spaced).casefold().split())
-
-
-class _Names:
-    """A name is looked up as it is written, then among the tidied names and their synonyms."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
-        self.exact: dict[str, list[int]] = {}
-        self.tidied: dict[str, list[int]] = {}
-        for number, name in enumerate(names):
-            self.exact.setdefault(name, []).append(number)
-            synonyms = [] if _is_number(name) else name.split(",")
-            for spelling in {*map(_tidy, [name, *synonyms])}:
-                self.tidied.setdefault(spelling, []).append(number)
-        self.are_positions = names == [str(number) for number in range(len(names))]
-        self.some_are_numbers = not self.are_positions and any(map(_is_number, names))
-
-    def number_of(self, label: str) -> int:
-        wanted = _tidy(label)
-        found = self.exact.get(label) or self.tidied.get(wanted) or []
-        if len(found) == 1:
-            return found[0]
-        if found:
-            choices = "; ".join(f"{number} ({self.names[number]})" for number in found)
-            raise ValueError(f"The class name {label!r} is ambiguous: {choices}. Pass the number.")
-        if re.fullmatch(r"-?\d+", wanted) and not self.some_are_numbers:
-            return int(wanted)
-        if self.are_positions:
-            raise ValueError(
-                f"Unknown class name {label!r}: this model carries no names. "
-                f"Pass a number from 0 to {len(self.names) - 1}."
-            )
-        known = sorted(self.tidied)
-        near = [name for name in known if wanted in name.split() and "," not in name]
-        near = list(dict.fromkeys(near + difflib.get_close_matches(wanted, known)))[:6]
-        hint = f" Did you mean {', '.join(map(repr, near))}?" if near else ""
-        raise ValueError(
-            f"Unknown class name {label!r}.{hint} ditlab.class_names(model) lists all "
-            f"{len(self.names)}."
-        )
+    return label_numbers(labels, class_names(model))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ditlab.dit._schedule import BETA_END, BETA_START, TRAIN_STEPS
+from ditlab.dit._inputs import BETA_END, BETA_START, TRAIN_STEPS
 
 # Setting, as the official scripts, their forks or diffusers' schedulers name it: DiT's value.
 _AS_IN_DIT = {

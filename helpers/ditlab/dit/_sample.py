@@ -1,19 +1,19 @@
 """Sample latents from a DiT with classifier-free guidance."""
 
 import functools
-import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from diffusers import DiTTransformer2DModel
 
-from ditlab.common._checks import finite_number, seed_number, whole_number
+from ditlab.common._checks import finite_number, seed_numbers, whole_number
 from ditlab.common._output import progress_bar
+from ditlab.dit._edit import STRENGTH, checked_edit
+from ditlab.dit._inputs import guided_timesteps
 from ditlab.dit._labels import class_ids
-from ditlab.dit._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.dit._schedule import alpha_bars
 from ditlab.dit._solvers import make_sampler, predict_clean
 
 
@@ -32,9 +32,12 @@ def sample_latents(
     sampler: str = "ddpm",
     steps: int = 250,
     cfg_scale: float = 4.0,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     guided_channels: int = 3,
     guidance_interval: tuple[int, int] | None = None,
+    start: torch.Tensor | None = None,
+    strength: float = STRENGTH,
+    mask: Any = None,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> torch.Tensor:
@@ -46,8 +49,13 @@ def sample_latents(
         steps: from 2 to 1000.
         cfg_scale: the strength of guidance. 1 is none, and 0 ignores the label.
         seed: seeds a private CPU generator, which gives all the noise, in the official order.
+            With a list, each picture has its own seed, and is what that seed gives alone.
         guided_channels: how many latent channels are guided, from the first.
         guidance_interval: (low, high) timesteps, inclusive. Outside them there is no guidance.
+        start: latents from `encode` to start from, one for all labels or one for each.
+        strength: the share of the steps that is run on `start`. 0 returns it, and 1 ignores it.
+        mask: where to repaint `start`: 1 or white to repaint, 0 or black to keep exactly. A PIL
+            image, array or tensor, of the latents' size or the picture's.
         batch_size: the most rows in one model call. A guided label takes two rows.
         progress: whether to show a progress bar.
     """
@@ -60,6 +68,9 @@ def sample_latents(
         seed=seed,
         guided_channels=guided_channels,
         guidance_interval=guidance_interval,
+        start=start,
+        strength=strength,
+        mask=mask,
         batch_size=batch_size,
         progress=progress,
     )
@@ -73,9 +84,12 @@ def sample_steps(
     sampler: str = "ddpm",
     steps: int = 250,
     cfg_scale: float = 4.0,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     guided_channels: int = 3,
     guidance_interval: tuple[int, int] | None = None,
+    start: torch.Tensor | None = None,
+    strength: float = STRENGTH,
+    mask: Any = None,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Iterator[Step]:
@@ -85,29 +99,32 @@ def sample_steps(
     both = torch.cat([wanted, torch.full_like(wanted, model.config.num_embeds_ada_norm)])
     scale = finite_number("cfg_scale, the guidance scale,", cfg_scale)
     guided = whole_number("guided_channels", guided_channels, 0, channels)
-    low, high = _interval(guidance_interval)
     rows = len(both) if batch_size is None else whole_number("batch_size", batch_size, 1)
-    generator = torch.Generator().manual_seed(seed_number(seed))
+    generators = [torch.Generator().manual_seed(one) for one in seed_numbers(seed, len(wanted))]
+    edit = checked_edit(start, strength, mask, (len(wanted), channels, side, side))
     learns_variance = (model.config.out_channels or channels) == 2 * channels
-    visited, update = make_sampler(sampler, steps, generator, learns_variance)
+    visited, update = make_sampler(sampler, steps, generators, learns_variance)
     signal = alpha_bars().tolist()
-    if scale != 1 and (high <= 1 or not any(low <= t <= high for t in visited)):
-        warnings.warn(
-            f"guidance_interval={guidance_interval} leaves guidance off: it is in timesteps, and "
-            f"this run visits {visited[0]}, {visited[1]}, ... {visited[-1]}.",
-            stacklevel=2,
-        )
+    visited = edit.remaining(visited) if edit else visited
+    with_guidance = guided_timesteps(visited, scale, guidance_interval)
 
     def denoise() -> Iterator[Step]:  # nested, so that bad arguments fail at the call
-        latents = torch.randn(len(wanted), channels, side, side, generator=generator)
+        if edit and not visited:
+            yield Step(0, edit.start, edit.start)
+            return
+        shape = (len(wanted) // len(generators), channels, side, side)
+        noise = torch.cat([torch.randn(shape, generator=one) for one in generators])
+        latents = edit.first(noise, signal[visited[0]]) if edit else noise
         # An accelerated DiT saves work when it is told what is coming.
         call = (
             model._for_schedule(visited, both) if hasattr(type(model), "_for_schedule") else model
         )
         predict = functools.partial(_predict, model, call, rows=rows)
         with progress_bar("Sampling", len(visited), progress) as bar:
-            for t in visited:
-                if scale != 1 and low <= t <= high:
+            for t, signal_after in zip(
+                visited, [*(signal[t] for t in visited[1:]), 1], strict=True
+            ):
+                if t in with_guidance:
                     doubled = torch.cat([latents] * 2)
                     output, plain = predict(doubled, t, both).chunk(2)
                     push = output[:, :guided] - plain[:, :guided]
@@ -116,6 +133,11 @@ def sample_steps(
                     output = predict(latents, t, wanted)
                 clean = predict_clean(latents, output[:, :channels], signal[t])
                 latents = update(latents, t, output)
+                if edit:
+                    latents, clean = (
+                        edit.kept(latents, noise, signal_after),
+                        edit.kept(clean, noise, 1),
+                    )
                 if not latents.isfinite().all():
                     raise ValueError(
                         f"The latents turned to NaN or infinity at timestep {t}. Lower cfg_scale, "
@@ -125,22 +147,6 @@ def sample_steps(
                 yield Step(t, latents, clean)
 
     return denoise()
-
-
-def _interval(interval: Any) -> tuple[int, int]:
-    if interval is None:
-        return 0, TRAIN_STEPS - 1
-    try:
-        low, high = interval
-    except (TypeError, ValueError):
-        raise ValueError(f"guidance_interval must be (low, high), not {interval!r}.") from None
-    if isinstance(high, float | np.floating) and 0 < high <= 1:
-        raise ValueError(
-            f"guidance_interval takes timesteps from 0 to 999, not fractions such as {interval!r}. "
-            "To guide the middle, pass (200, 800)."
-        )
-    low = whole_number("The low end of guidance_interval", low, 0, TRAIN_STEPS - 1)
-    return low, whole_number("The high end of guidance_interval", high, low, TRAIN_STEPS - 1)
 
 
 @torch.no_grad()

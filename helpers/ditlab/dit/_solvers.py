@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from diffusers import DDPMScheduler, DPMSolverMultistepScheduler
 
-from ditlab.dit._schedule import BETA_END, BETA_START, TRAIN_STEPS, alpha_bars, timesteps
+from ditlab.dit._inputs import BETA_END, BETA_START, TRAIN_STEPS, sampler_name, timesteps
+from ditlab.dit._schedule import alpha_bars
 
 # (latents, timestep, the model's guided output) -> the next latents
 type Update = Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
@@ -18,21 +19,23 @@ def predict_clean(latents: torch.Tensor, noise: torch.Tensor, alpha_bar: float) 
 
 
 def make_sampler(
-    name: str, steps: int, generator: torch.Generator, learns_variance: bool
+    name: str, steps: int, generators: list[torch.Generator], learns_variance: bool
 ) -> tuple[list[int], Update]:
-    """Return the timesteps that a sampler visits, and its update rule."""
+    """Return the timesteps that a sampler visits, and its update rule.
+
+    There is one generator for the whole batch, or one for each picture.
+    """
     visited = timesteps(steps)
-    match str(name).strip().lower():
+    match sampler_name(name):
         case "ddpm":
-            return visited, _ddpm(visited, generator, learns_variance)
+            return visited, _ddpm(visited, generators, learns_variance)
         case "ddim":
             return visited, _ddim(visited)
-        case "dpm++":
+        case _:
             return _dpm_solver(len(visited))
-    raise ValueError(f"Unknown sampler {name!r}. Choose 'ddpm', 'ddim' or 'dpm++'.")
 
 
-def _ddpm(visited: list[int], generator: torch.Generator, learns_variance: bool) -> Update:
+def _ddpm(visited: list[int], generators: list[torch.Generator], learns_variance: bool) -> Update:
     variance = "learned_range" if learns_variance else "fixed_large"
     scheduler = DDPMScheduler(**_BETAS, variance_type=variance, clip_sample=False)
     # Its own float32 table loses digits in 1 - alpha_bar, which the official code keeps.
@@ -40,9 +43,12 @@ def _ddpm(visited: list[int], generator: torch.Generator, learns_variance: bool)
     scheduler.set_timesteps(timesteps=visited)
 
     def update(latents: torch.Tensor, t: int, output: torch.Tensor) -> torch.Tensor:
-        # The official code draws noise for a doubled batch, and uses the first half.
-        both = scheduler.step(torch.cat([output] * 2), t, torch.cat([latents] * 2), generator)
-        return both.prev_sample[: len(latents)]
+        parts, count = [], len(generators)
+        for x, y, rng in zip(latents.chunk(count), output.chunk(count), generators, strict=True):
+            # The official code draws noise for a doubled batch, and uses the first half.
+            both = scheduler.step(torch.cat([y] * 2), t, torch.cat([x] * 2), rng)
+            parts.append(both.prev_sample[: len(x)])
+        return torch.cat(parts)
 
     return update
 

@@ -52,7 +52,7 @@ def compile_for_sizes(
         options |= compile_options(device)
 
     # LoRAs go into these two.
-    transformer, clip = _sharing_weights(pipe.transformer), _sharing_weights(pipe.text_encoder)
+    transformer, clip = sharing_weights(pipe.transformer), sharing_weights(pipe.text_encoder)
     if int8:
         _quantise(transformer)
     if tune:
@@ -67,7 +67,7 @@ def compile_for_sizes(
     return tidy_progress(fast)
 
 
-def _sharing_weights(model: Any) -> Any:
+def sharing_weights(model: Any) -> Any:
     """Return a copy with modules of its own, and with the same matrices, LoRAs' apart."""
     named = model.named_parameters() if model is not None else ()
     shared = [weight for name, weight in named if weight.ndim > 1 and "lora_" not in name]

@@ -21,8 +21,8 @@ from ditlab.common._hub import fetch, hub_model, locate
 from ditlab.common._model_folder import model_folder
 from ditlab.flux import _files, _transformer
 from ditlab.flux._memory import Plan, plan
-from ditlab.flux._pipeline import FluxPipeline, tidy_progress
-from ditlab.specs import MINI_FLUX_T5, SOURCES
+from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress
+from ditlab.specs import FLUX_DEV, MINI_FLUX_T5, SOURCES
 from ditlab.vae import VAE, load_vae
 
 
@@ -72,6 +72,8 @@ def load_flux(
             model = _load_transformer(transformer or root, root, chosen)
             vae = _fitted(vae or load_vae("ema", device="cpu"), root, chosen)
             pipe = FluxPipeline(transformer=model, vae=vae, **_mini_parts(root, chosen))
+            guard = functools.partial(_cut_stock_length, settings_of(pipe).text_tokens)
+            pipe.text_encoder_2.register_forward_pre_hook(guard)
         else:
             _files.check_index(root)
             _files.weight_files(root, names)
@@ -152,3 +154,19 @@ def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
         "text_encoder_2": T5EncoderModel.from_pretrained(t5, dtype=dtype),
         "tokenizer_2": AutoTokenizer.from_pretrained(t5),
     }
+
+
+def _cut_stock_length(length: int, t5: Any, args: Any) -> Any:
+    """diffusers' other pipelines pad to FLUX.1's length, from which the mini draws mush."""
+    if not args or args[0] is None or args[0].shape[1] != FLUX_DEV.text_tokens:
+        return None
+    warnings.warn(
+        f"The mini reads {length} text tokens, not {FLUX_DEV.text_tokens}, so the rest are cut. "
+        "ditlab.flux.img2img and ditlab.flux.inpaint also carry over its size and guidance.",
+        stacklevel=1,
+    )
+    ids = args[0][:, :length].clone()
+    ids[:, -1] = ids[:, -1].masked_fill(
+        ids[:, -1] != t5.config.pad_token_id, t5.config.eos_token_id
+    )
+    return (ids, *args[1:])

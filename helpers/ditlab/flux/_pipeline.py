@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import diffusers
@@ -27,10 +27,13 @@ def check_pipeline(pipe: Any) -> None:
 
 def settings_of(pipe: diffusers.FluxPipeline) -> Settings:
     """Return a pipeline's defaults: its own if it has any, or else FLUX.1-dev's or -schnell's."""
-    check_pipeline(pipe)
+    if not isinstance(pipe, Checked):
+        check_pipeline(pipe)
     config = pipe.transformer.config
     if SETTINGS_KEY in config:
-        return Settings(**config[SETTINGS_KEY])
+        settings = Settings(**config[SETTINGS_KEY])
+        has_lora = getattr(pipe.transformer, "peft_config", None)
+        return replace(settings, words=None) if has_lora else settings  # it may know any word
     return FLUX_DEV if config.guidance_embeds else FLUX_SCHNELL
 
 
@@ -44,13 +47,14 @@ def _given(method: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in bound.items() if value is not None}
 
 
-# It keeps its parent's name, which save_pretrained writes down, so plain diffusers can load it.
-class FluxPipeline(diffusers.FluxPipeline):
+class Checked(diffusers.DiffusionPipeline):
+    """Comes before one of diffusers' Flux pipelines, in the bases of ours."""
+
     token_range: tuple[int, int] | None = None  # set on a compiled copy
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Take the arguments of diffusers' FluxPipeline. Those left out suit the loaded model."""
-        given = _given(super().__call__, args, kwargs)
+        """Take the arguments of diffusers' pipeline. Those left out suit the loaded model."""
+        given = self._prepared(_given(super().__call__, args, kwargs))
         asked = {ours: given.get(theirs) for ours, theirs in _ARGUMENTS.items()}
         call = resolve(settings_of(self), self.token_range, **asked)
         given |= {theirs: getattr(call, ours) for ours, theirs in _ARGUMENTS.items()}
@@ -64,12 +68,17 @@ class FluxPipeline(diffusers.FluxPipeline):
         images = self.image_processor.numpy_to_pil(images) if wants_pil else images
         return FluxPipelineOutput(images) if given.get("return_dict", True) else (images,)
 
+    def _prepared(self, given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
     def progress_bar(self, iterable: Any = None, total: int | None = None) -> Any:
         return TextBar(iterable, total=total, **getattr(self, "_progress_bar_config", {}))
 
     def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
         self._unshare_adapted_weights()
         super().fuse_lora(*args, **kwargs)
+        if SETTINGS_KEY in self.transformer.config:  # what the LoRA taught outlasts its unloading
+            set_settings(self.transformer, settings_of(self))
 
     def unfuse_lora(self, *args: Any, **kwargs: Any) -> None:
         self._unshare_adapted_weights()
@@ -91,8 +100,13 @@ class FluxPipeline(diffusers.FluxPipeline):
             prompts, length = (call["prompt"], call.get("prompt_2")), call["max_sequence_length"]
             notice_prompts(settings, (self.tokenizer, self.tokenizer_2), *prompts, length)
         # diffusers 0.43's own notice quotes the wrong part of the prompt.
-        with muted(diffusers.FluxPipeline.__module__):
+        with muted(super().encode_prompt.__module__):
             return super().encode_prompt(**call)
+
+
+# It keeps its parent's name, which save_pretrained writes down, so plain diffusers can load it.
+class FluxPipeline(Checked, diffusers.FluxPipeline):
+    pass
 
 
 def notice_prompts(
@@ -106,13 +120,13 @@ def notice_prompts(
         ("CLIP", clip, for_clip, clip.model_max_length),
     ):
         notice_length(encoder, max(map(len, tokenizer(texts, verbose=False).input_ids)), limit)
-    if settings.words and length != settings.text_tokens:
+    if (settings.words or settings.sides) and length != settings.text_tokens:
         warnings.warn(
             f"This model learned with max_sequence_length={settings.text_tokens}, not {length}.",
             stacklevel=3,
         )
 
 
-def tidy_progress(pipe: FluxPipeline) -> FluxPipeline:
+def tidy_progress[Pipeline: Checked](pipe: Pipeline) -> Pipeline:
     pipe.set_progress_bar_config(desc="Sampling", leave=False, disable=not wants_progress())
     return pipe

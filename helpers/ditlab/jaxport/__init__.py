@@ -15,6 +15,7 @@ from ditlab.common._devices import jax_device
 from ditlab.jaxport._abstract import compile_abstractly
 from ditlab.jaxport._bridge import as_function
 from ditlab.jaxport._export import export
+from ditlab.jaxport._export_dit import export_dit
 from ditlab.jaxport._flux import JaxFlux, to_jax
 from ditlab.jaxport._sharding import partition_spec, sharded_share
 
@@ -23,6 +24,7 @@ __all__ = [
     "as_function",
     "compile_abstractly",
     "export",
+    "export_dit",
     "jax_device",
     "partition_spec",
     "sharded_share",

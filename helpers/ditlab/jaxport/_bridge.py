@@ -32,22 +32,29 @@ def to_torch(array: Any) -> torch.Tensor:
     return values.to(getattr(torch, array.dtype.name))
 
 
-def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
+def as_function(module: Any) -> tuple[Arrays, Callable[..., Any]]:
     """Return a module's weights as NumPy arrays, and `apply(weights, *inputs, **keywords)`.
 
     `apply` takes and returns JAX arrays, and gives the first part of an output class or tuple,
     or the part named by `pick=`. The arrays share the module's memory; a module on the meta
-    device gives shapes only.
+    device gives shapes only. Pass a method, such as `vae.decode`, to run that and not `forward`.
     """
+    method = "forward"
+    if isinstance(getattr(module, "__self__", None), torch.nn.Module):
+        module, method = module.__self__, _name_of(module)
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(f"Pass a torch module or one of its methods, not {module!r}.")
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     # A copy without data, so that tracing never touches the caller's module.
     hollow = {id(tensor): tensor.detach().to("meta") for tensor in tensors.values()}
     hollow |= {id(p): torch.nn.Parameter(hollow[id(p)], False) for p in module.parameters()}
     skeleton = copy.deepcopy(module, hollow).eval()
+    runner = _Calling(skeleton, method)
 
     def call(weights: Any, args: Any, kwargs: Any, pick: str | None) -> torch.Tensor:
         with _ConstantsToJax():
-            output = torch.func.functional_call(skeleton, weights, args, kwargs)
+            named = {f"module.{name}": weight for name, weight in weights.items()}
+            output = torch.func.functional_call(runner, named, args, kwargs)
         return getattr(output, pick) if pick else output if torch.is_tensor(output) else output[0]
 
     def apply(weights: Arrays, *args: Any, pick: str | None = None, **kwargs: Any) -> jax.Array:
@@ -58,6 +65,27 @@ def as_function(module: torch.nn.Module) -> tuple[Arrays, Callable[..., Any]]:
             return interop.call_torch(functools.partial(call, pick=pick), *inputs)
 
     return {name: _array(tensor) for name, tensor in tensors.items()}, apply
+
+
+def _name_of(method: Any) -> str:
+    """Not `__name__`, which a decorator may have lost, as diffusers' does for `decode`."""
+    owner = method.__self__
+    for name in dir(type(owner)):
+        if getattr(type(owner), name, None) is method.__func__:
+            return name
+    raise ValueError(f"{method!r} is not a method of the class {type(owner).__name__}.")
+
+
+class _Calling(torch.nn.Module):
+    """`functional_call` runs only `forward`."""
+
+    def __init__(self, module: torch.nn.Module, method: str) -> None:
+        super().__init__()
+        self.module, self.method = module, method
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.module if self.method == "forward" else getattr(self.module, self.method)
+        return call(*args, **kwargs)
 
 
 class _ConstantsToJax(TorchFunctionMode):

@@ -1,17 +1,14 @@
 """Flux's stages as pure JAX functions, which both the JAX pipeline and a bundle are made of."""
 
-from collections import OrderedDict
-
 import diffusers
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 from ditlab.flux._pipeline import settings_of
-from ditlab.jaxport import _vae
-from ditlab.jaxport._bridge import Arrays, as_function, precision_of
+from ditlab.jaxport._bridge import Arrays, as_function
 from ditlab.jaxport._support import check_portable
+from ditlab.jaxport._vae import Decoder
 
 
 class Stages:
@@ -20,19 +17,16 @@ class Stages:
     def __init__(self, pipe: diffusers.FluxPipeline) -> None:
         self.settings = settings_of(pipe)
         check_portable(pipe)
-        # Without the VAE's encoder, which is never used.
-        layers = dict(pipe.vae.named_children())
-        parts = [(name, layers[name]) for name in ("post_quant_conv", "decoder") if name in layers]
-        decoder = torch.nn.Sequential(OrderedDict(parts))
-        modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2, "vae": decoder}
+        self._decoder = Decoder(pipe.vae)
+        modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2}
         self.weights: dict[str, Arrays] = {}
         self._apply = {}
         for name, module in (modules | {"transformer": pipe.transformer}).items():
             self.weights[name], self._apply[name] = as_function(module)
+        self.weights["vae"] = self._decoder.take_weights()
         self.dtype = next(iter(self.weights["transformer"].values())).dtype
-        self._is_plain_vae = _vae.is_plain(pipe.vae)
         self.channels = pipe.transformer.config.in_channels // 4
-        self._guided, self._vae_config = pipe.transformer.config.guidance_embeds, pipe.vae.config
+        self._guided = pipe.transformer.config.guidance_embeds
 
     def embed(self, weights: Arrays, clip_ids: jax.Array, t5_ids: jax.Array) -> list[jax.Array]:
         """Token ids (n, length) -> T5's states (n, length, width) and CLIP's vector (n, width)."""
@@ -68,13 +62,4 @@ class Stages:
         count, rows, columns, _ = latents.shape
         # (n, rows, columns, channels, y, x) -> (n, rows, y, columns, x, channels)
         grid = jnp.einsum("nrckyx->nrycxk", latents.reshape(count, rows, columns, -1, 2, 2))
-        grid = grid.reshape(count, 2 * rows, 2 * columns, -1)
-        grid = grid / self._vae_config.scaling_factor + (self._vae_config.shift_factor or 0)
-        grid = grid.astype(next(iter(weights["vae"].values())).dtype)
-        if self._is_plain_vae:
-            with precision_of(weights["vae"]):
-                pixels = _vae.decode(weights["vae"], grid, self._vae_config)
-        else:
-            pixels = self._apply["vae"](weights["vae"], jnp.moveaxis(grid, 3, 1))
-            pixels = jnp.moveaxis(pixels, 1, 3)
-        return (pixels.astype(jnp.float32) / 2 + 0.5).clip(0, 1)
+        return self._decoder(weights["vae"], grid.reshape(count, 2 * rows, 2 * columns, -1))

@@ -4,18 +4,46 @@ On a CPU, XLA convolves more slowly than torch, and transposes around every conv
 channels come last. So the layers here keep them last, and the upsamplers do less work.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from diffusers import AutoencoderKL
 
 from ditlab.common._kernels import has_hooks
-from ditlab.jaxport._bridge import Arrays
+from ditlab.jaxport._bridge import Arrays, as_function, precision_of
 
 # After doubling, an even pixel's 3 taps fall on 2 source pixels as (0, 1+2), an odd one's (0+1, 2).
 _FOLD = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
+
+
+class Decoder:
+    """Any VAE's decoder, without its encoder. A plain one takes the faster way below."""
+
+    def __init__(self, vae: Any) -> None:
+        layers = dict(vae.named_children())
+        parts = [(name, layers[name]) for name in ("post_quant_conv", "decoder") if name in layers]
+        self._weights, self._apply = as_function(torch.nn.Sequential(OrderedDict(parts)))
+        self._is_plain, self._config = is_plain(vae), vae.config
+
+    def take_weights(self) -> Arrays:
+        """Hand them over, once, so that they do not keep the torch model's memory alive."""
+        weights, self._weights = self._weights, {}
+        return weights
+
+    def __call__(self, weights: Arrays, latents: jax.Array) -> jax.Array:
+        """Latents (n, h, w, channels) -> float32 pixels (n, height, width, 3) from 0 to 1."""
+        latents = latents / self._config.scaling_factor + (self._config.shift_factor or 0)
+        latents = latents.astype(next(iter(weights.values())).dtype)
+        if self._is_plain:
+            with precision_of(weights):
+                pixels = decode(weights, latents, self._config)
+        else:
+            pixels = jnp.moveaxis(self._apply(weights, jnp.moveaxis(latents, 3, 1)), 1, 3)
+        return (pixels.astype(jnp.float32) / 2 + 0.5).clip(0, 1)
 
 
 def is_plain(vae: Any) -> bool:

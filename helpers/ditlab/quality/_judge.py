@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ditlab.common._hub import explained
-from ditlab.datasets._picture import to_rgb
+from ditlab.common._images import to_rgb
 
 _NETWORK = "timm/resnet18.a1_in1k"
 

@@ -17,6 +17,7 @@ from ditlab.tenstorrent._ttnn import PACKAGES, import_ttnn
 
 TESTED = {"ttnn": "0.76.0", "SFPI": "7.67.0", "ttsim": "1.10.0"}
 DESCRIPTOR = "soc_descriptor.yaml"
+_SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 _WAY_OUT = (
     f"The tested set is {', '.join(f'{name} {version}' for name, version in TESTED.items())}, for "
     "Blackhole. `make simulator`, or tenstorrent.install_simulator(), installs it."
@@ -73,7 +74,7 @@ def _ttnn_version(folder: Path) -> str:
 
 def _compiler_version(folder: Path) -> str:
     root = Path(os.environ.get("TT_METAL_RUNTIME_ROOT") or folder)
-    places = [root / "runtime" / "sfpi", Path("/opt/tenstorrent/sfpi")]  # in ttnn's order
+    places = [root / "runtime" / "sfpi", _SYSTEM_SFPI]  # in ttnn's order
     for compiler in (place / "compiler" / "bin" / "riscv-tt-elf-g++" for place in places):
         if compiler.is_file():
             said = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout

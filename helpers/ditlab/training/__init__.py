@@ -1,23 +1,30 @@
-"""Train a DiT on a folder of pictures. Notebook 03 teaches it; docs/training.md has the details."""
+"""Train a DiT, or a LoRA for Flux. See notebooks 03 and 12, and docs/training.md."""
 
 from ditlab.datasets._folder import Pictures, read_folder
 from ditlab.datasets.emoji import emoji_folder
+from ditlab.training._classes import add_classes
 from ditlab.training._dit import diffusion_loss, train, variance_loss
 from ditlab.training._loop import Trained, fit
+from ditlab.training._lora import Lora, train_lora
 from ditlab.training._new_dit import new_dit
 from ditlab.training._optimizers import default_optimizers
+from ditlab.training._processes import own_rows
 from ditlab.training._run import Recipe
 
 __all__ = [
+    "Lora",
     "Pictures",
     "Recipe",
     "Trained",
+    "add_classes",
     "default_optimizers",
     "diffusion_loss",
     "emoji_folder",
     "fit",
     "new_dit",
+    "own_rows",
     "read_folder",
     "train",
+    "train_lora",
     "variance_loss",
 ]

@@ -39,7 +39,7 @@ def attached(
             save()
         try:
             yield save
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ConnectionError):  # the second, from another process's end
             save()
             print(f"Interrupted. {path.name} is saved at step {len(run.losses)}.", flush=True)
             raise

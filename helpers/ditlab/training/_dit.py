@@ -1,15 +1,18 @@
 """The DiT's loss, and the training loop set up for it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike
-from ditlab.dit._labels import class_ids
-from ditlab.dit._schedule import TRAIN_STEPS, alpha_bars
+from ditlab.dit._inputs import TRAIN_STEPS
+from ditlab.dit._schedule import alpha_bars
+from ditlab.training._classes import training_labels
 from ditlab.training._loop import Trained, fit
+from ditlab.training._processes import own_rows
 from ditlab.training._run import Recipe
 
 MAX_WEIGHT = 30.0
@@ -24,6 +27,8 @@ def train(
     checkpoint: PathLike | None = None,
     save_every: int = 100,
     stop_at: int | None = None,
+    callback: Callable[[int, Any], object] | None = None,
+    callback_every: int = 100,
     bf16: bool = False,
     compile_blocks: bool = False,
     progress: bool = True,
@@ -31,6 +36,7 @@ def train(
     """Train a copy of a DiT on latents (n, 4, h, w) and their n labels. `fit` has the options.
 
     The model comes from `new_dit`, or from `ditlab.load_dit` to fine-tune, and is left as it is.
+    Labels are class names or numbers. Those from `read_folder` go to the classes of their names.
     """
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if checkpoint is not None and not isinstance(model, DiTTransformer2DModel):
@@ -39,7 +45,7 @@ def train(
             "or leave checkpoint out."
         )
     model = model if isinstance(model, DiTTransformer2DModel) else copy.deepcopy(model).eval()
-    labels = torch.tensor(class_ids(model, labels))
+    labels = torch.tensor(training_labels(model, labels))
     latents = _checked_latents(model, latents, len(labels))
 
     def loss(dit: DiTTransformer2DModel, generator: torch.Generator, _: int) -> torch.Tensor:
@@ -55,6 +61,8 @@ def train(
         checkpoint=checkpoint,
         save_every=save_every,
         stop_at=stop_at,
+        callback=callback,
+        callback_every=callback_every,
         bf16=bf16,
         compile_blocks=compile_blocks,
         progress=progress,
@@ -75,9 +83,11 @@ def diffusion_loss(
     """
     count, device = len(latents), model.device
     t = torch.randint(TRAIN_STEPS, (count,), generator=generator)
-    noise = torch.randn(latents.shape, generator=generator).to(device)
+    noise = torch.randn(latents.shape, generator=generator)
     dropped = torch.rand(count, generator=generator) < label_dropout
     labels = torch.where(dropped, model.config.num_embeds_ada_norm, labels.cpu())
+    latents, labels, t, noise = (one[own_rows(count)] for one in (latents, labels, t, noise))
+    noise = noise.to(device)
 
     alpha_bar = _per_sample(alpha_bars()[t], noise)
     noisy = alpha_bar.sqrt() * latents.to(device) + (1 - alpha_bar).sqrt() * noise

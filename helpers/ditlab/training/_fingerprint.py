@@ -19,17 +19,32 @@ def fingerprint(model: torch.nn.Module, data: Sequence[torch.Tensor]) -> dict[st
     return {
         "weights": torch.cat([_sketch(one.reshape(1, -1)) for one in parameters]),
         "frozen": [not one.requires_grad for one in parameters],
-        "data": [torch.cat([*map(_sketch, one.split(1024))]) for one in data],
+        "data": sketches(data),
     }
 
 
+def sketches(data: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.cat([*map(_sketch, one.split(1024))]) for one in data]
+
+
+def same_data(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> bool:
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(_near(*pair, _DATA_TOLERANCE) for pair in pairs)
+
+
+def weights_as_data(model: torch.nn.Module) -> torch.Tensor:
+    """Return the start of each matrix of a frozen model, which a loss reads as it reads data."""
+    starts = [
+        one.detach().flatten()[:256].float().cpu() for one in model.parameters() if one.ndim > 1
+    ]
+    return torch.nn.utils.rnn.pad_sequence(starts, batch_first=True)
+
+
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    pairs = zip(saved["data"], now["data"], strict=False)
     agrees = {
         "it started from other weights": _near(saved["weights"], now["weights"], _WEIGHT_TOLERANCE),
         "other layers were frozen": saved["frozen"] == now["frozen"],
-        "it was trained on other pictures or labels": len(saved["data"]) == len(now["data"])
-        and all(_near(old, new, _DATA_TOLERANCE) for old, new in pairs),
+        "it was trained on other pictures or labels": same_data(saved["data"], now["data"]),
     }
     return [problem for problem, holds in agrees.items() if not holds]
 

@@ -5,7 +5,7 @@ import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ditlab.common._compiler import compile_options, may_compile
 from ditlab.common._files import PathLike
 from ditlab.common._output import progress_bar
 from ditlab.dit._model import make_savable
+from ditlab.training import _processes
 from ditlab.training._checkpoint import attached
 from ditlab.training._optimizers import default_optimizers
 from ditlab.training._run import Recipe, Run
@@ -40,11 +41,15 @@ def fit(
     checkpoint: PathLike | None = None,
     save_every: int = 100,
     stop_at: int | None = None,
+    callback: Callable[[int, Any], object] | None = None,
+    callback_every: int = 100,
     bf16: bool = False,
     compile_blocks: bool = False,
     progress: bool = True,
 ) -> Trained:
     """Train a float32 copy of a model. Its frozen layers stay as they are, unless all are frozen.
+
+    Under `torchrun` or `accelerate launch`, the processes share one run: see `own_rows`.
 
     Args:
         loss: takes the copy, a CPU generator and the step's number, and returns a batch's loss.
@@ -54,10 +59,15 @@ def fit(
         checkpoint: a file, written every `save_every` steps, at the end, and on Ctrl-C. If it
             exists, the run goes on from there. Raise `recipe.steps` to train further.
         stop_at: pause after this step, with the learning rate still following the whole recipe.
+        callback: gets the number of steps done and the averaged model, to look at and not to
+            change, every `callback_every` steps and at the end. Only the first process calls it.
         bf16: compute the transformer blocks in bfloat16. Faster only on hardware that has it.
         compile_blocks: run them through `torch.compile`, which needs a C++ compiler.
     """
     save_every = whole_number("save_every", save_every, 1)
+    callback_every = whole_number("callback_every", callback_every, 1)
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of (step, model), not {callback!r}.")
     last = recipe.steps if stop_at is None else whole_number("stop_at", stop_at, 1, recipe.steps)
     model = torch.nn.Module.float(copy.deepcopy(model))
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -70,15 +80,19 @@ def fit(
     run = Run(recipe, model, ema, optimizers(model), generator.get_state(), losses=[])
     _speed_up_blocks(model, bf16, compile_blocks)
 
-    with (
-        nullcontext(lambda: None) if checkpoint is None else attached(checkpoint, run, data) as save
-    ):
+    with _processes.joined() as is_first, ExitStack() as stack:
+        _processes.check_same_run(run, last, data)
+        with _processes.following_the_first(run):
+            path = checkpoint if is_first else None
+            save = None if path is None else stack.enter_context(attached(path, run, data))
         generator.set_state(run.random_state)
+        progress = progress and is_first
         with progress_bar("Training", last, progress, done=min(len(run.losses), last)) as bar:
             while (step := len(run.losses)) < last:
                 model.zero_grad()
                 with torch.enable_grad():
                     (value := loss(model, generator, step)).backward()
+                value = _processes.average(value, model)
                 norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_gradient_norm)
                 if not torch.isfinite(value + norm):
                     raise ValueError(
@@ -91,8 +105,12 @@ def fit(
                     run.random_state = generator.get_state()
                 bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
                 bar.update()
-                if (step + 1) % save_every == 0 or step + 1 == last:
+                done = step + 1
+                if save and (done % save_every == 0 or done == last):
                     save()
+                if callback and is_first and (done % callback_every == 0 or done == last):
+                    callback(done, run.ema)
+        _processes.wait_for_all()
     return Trained(run.ema, run.losses)
 
 

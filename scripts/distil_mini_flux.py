@@ -1,0 +1,142 @@
+"""Distil the mini Flux into a LoRA that draws in a few steps. Notebook 14 explains the method.
+
+    python scripts/distil_mini_flux.py [--jumps 2] [--work FOLDER] [--out FILE]
+
+The teacher's 20-step paths are recorded once. The student learns to cover an equal part of a path
+in each of its steps. It never sees the pairs of subject and setting on which it is scored.
+"""
+
+import argparse
+import itertools
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from flux_data import position_ids
+from peft import LoraConfig, get_peft_model_state_dict
+
+import ditlab
+from ditlab.datasets.scenes import SETTINGS, SIZES, SUBJECTS, WITHHELD, describe
+from ditlab.training import Lora, Recipe, default_optimizers, fit
+
+TEACHER_STEPS, EVERY, GROUP = 20, 5, 4
+SEEN = [pair for pair in itertools.product(SUBJECTS, SETTINGS) if pair not in WITHHELD]
+
+
+class Paths(NamedTuple):
+    """The teacher's way to a few pictures of one size, at every fifth step."""
+
+    latents: torch.Tensor  # (5, pictures, tokens, 16)
+    sigmas: torch.Tensor  # (5,)
+    states: torch.Tensor
+    pooled: torch.Tensor
+    ids: torch.Tensor
+
+
+@torch.no_grad()
+def record(pipe: Any, sizes: list[list[int]], seed: int) -> Paths:
+    rng = random.Random(f"distil/{seed}")
+    height, width = rng.choice(sizes) if seed % 2 else rng.choices([128, 160, 192], k=2)
+    prompts = [describe(*rng.choice(SEEN), rng.choice([None, *SIZES]), rng) for _ in range(GROUP)]
+    states, pooled, _ = pipe.encode_prompt(prompts)
+    ids = position_ids(height // 16, width // 16)
+    generator = torch.Generator().manual_seed(10_000 + seed)
+    path = [torch.randn(GROUP, len(ids), 16, generator=generator)]
+
+    def keep(_: Any, __: int, ___: Any, now: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        path.append(now["latents"])
+        return now
+
+    pipe(
+        prompt_embeds=states,
+        pooled_prompt_embeds=pooled,
+        height=height,
+        width=width,
+        latents=path[0],
+        num_inference_steps=TEACHER_STEPS,
+        callback_on_step_end=keep,
+        output_type="latent",
+    )
+    return Paths(torch.stack(path[::EVERY]), pipe.scheduler.sigmas[::EVERY], states, pooled, ids)
+
+
+def recorded(pipe: Any, count: int, folder: Path) -> list[Paths]:
+    table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
+    sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
+    for seed in range(count):
+        if not (file := folder / f"{seed}.pt").exists():
+            with ditlab.atomic(file) as draft:
+                torch.save([*record(pipe, sizes, seed)], draft)
+    return [Paths(*torch.load(folder / f"{seed}.pt")) for seed in range(count)]
+
+
+def jump_loss(
+    student: Any, paths: Paths, jumps: int, guidance: float, generator: torch.Generator
+) -> torch.Tensor:
+    stride = TEACHER_STEPS // EVERY // jumps
+    start = stride * torch.randint(jumps, (GROUP,), generator=generator)
+    here, there = (paths.latents[at, range(GROUP)] for at in (start, start + stride))
+    span = (paths.sigmas[start + stride] - paths.sigmas[start]).view(-1, 1, 1)
+    velocity = student(
+        hidden_states=here,
+        encoder_hidden_states=paths.states,
+        pooled_projections=paths.pooled,
+        timestep=paths.sigmas[start],
+        guidance=torch.full((GROUP,), guidance),
+        img_ids=paths.ids,
+        txt_ids=torch.zeros(paths.states.shape[1], 3),
+    ).sample
+    return (velocity - (there - here) / span).square().mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jumps", type=int, choices=(1, 2, 4), default=2)
+    parser.add_argument("--groups", type=int, default=400, help=f"of {GROUP} paths each")
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
+    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
+    parser.add_argument(
+        "--out", type=Path, default=ditlab.data_path("mini_flux") / "few_steps.safetensors"
+    )
+    args = parser.parse_args()
+
+    torch.set_flush_denormal(True)
+    pipe = ditlab.load_flux("mini", device="cpu")
+    pipe.set_progress_bar_config(disable=True)
+    groups, guidance = (
+        recorded(pipe, args.groups, args.work),
+        ditlab.flux.settings_of(pipe).guidance,
+    )
+    layers = [
+        name
+        for name, layer in pipe.transformer.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+    ]
+    torch.manual_seed(0)
+    pipe.transformer.add_adapter(
+        LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=layers)
+    )
+
+    def loss(student: Any, generator: torch.Generator, _: int) -> torch.Tensor:
+        paths = groups[int(torch.randint(len(groups), (), generator=generator))]
+        return jump_loss(student, paths, args.jumps, guidance, generator)
+
+    trained = fit(
+        pipe.transformer,
+        loss,
+        Recipe(steps=args.steps, batch_size=GROUP, learning_rate=1.5e-3, ema_decay=0.995),
+        optimizers=lambda model: default_optimizers(model, for_muon=lambda name: "lora_" in name),
+        checkpoint=args.work / f"{args.jumps}_jumps.pt",
+        bf16=args.bf16,
+    )
+    weights = get_peft_model_state_dict(trained.model)
+    named = {f"transformer.{name}": weight.half() for name, weight in weights.items()}
+    print(Lora(named, trained.losses).save(args.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+import shutil
+import subprocess
+import sys
+import unicodedata
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import ditlab
+from ditlab import training
+from support import assert_near, needs_jax, seeded
+
+RECIPE = training.Recipe(steps=4, batch_size=2, learning_rate=0.05, warmup_steps=0)
+PICTURES = [Image.new("RGB", (32, 48), colour) for colour in ("red", "blue")]
+CALL = {"height": 32, "width": 48, "num_inference_steps": 2, "max_sequence_length": 512}
+
+
+@pytest.fixture
+def load(dev_folder):
+    return lambda: ditlab.load_flux(dev_folder, device="cpu")
+
+
+def draw(pipe):
+    return pipe("a fox", **CALL, generator=seeded(), output_type="latent").images
+
+
+def test_it_is_left_active_and_stock_diffusers_reads_it(load, dev_folder, tmp_path):
+    pipe, seen = load(), {}
+    before = draw(pipe)
+    lora = training.train_lora(
+        pipe,
+        PICTURES,
+        "a star",
+        RECIPE,
+        rank=2,
+        callback=lambda step, now: seen.update({step: draw(now)}),
+        callback_every=3,
+    )
+    after = draw(pipe)
+    assert (after - before).abs().max() > 0.01
+    assert [*seen] == [3, 4]
+    assert_near(seen[4], after, 1e-5)
+    assert {min(weight.shape) for weight in lora.weights.values()} == {2}
+    stock = diffusers.FluxPipeline.from_pretrained(dev_folder)
+    stock.load_lora_weights(lora.save(tmp_path / "my lora").parent)
+    assert_near(draw(stock), after, 1e-5)
+    pipe.unload_lora_weights()
+    assert torch.equal(draw(pipe), before)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(load, tmp_path):
+    pipe, options = load(), {"checkpoint": tmp_path / "run.pt"}
+    whole = training.train_lora(load(), PICTURES, "a star", RECIPE)
+    training.train_lora(pipe, PICTURES, "a star", RECIPE, stop_at=2, **options)
+    resumed = training.train_lora(pipe, PICTURES, "a star", RECIPE, **options)
+    assert resumed.losses == pytest.approx(whole.losses, rel=1e-5)
+    fresh = load()
+    fresh.load_lora_weights(tmp_path / "run.lora.safetensors")
+    assert_near(draw(fresh), draw(pipe), 1e-5)
+    saved = (tmp_path / "run.pt").read_bytes()
+    for prompt, rank in [("a moon", 8), ("a star", 4)]:
+        with pytest.raises(ValueError, match=r"run\.pt"):
+            training.train_lora(pipe, PICTURES, prompt, RECIPE, rank=rank, **options)
+    assert (tmp_path / "run.pt").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rank": 0}, "rank"),
+        ({"rank": 2.5}, "rank"),
+        ({"rank": 1000}, "rank"),
+        ({"pictures": []}, "one or more"),
+        ({"pictures": "nowhere"}, "nowhere"),
+        ({"pictures": [PICTURES[0], PICTURES[1].resize((16, 16))]}, "one size"),
+        ({"prompts": ["a"]}, "2 pictures but 1 prompts"),
+        ({"prompts": None}, "Pass prompts"),
+    ],
+)
+def test_bad_input_leaves_the_pipeline_as_it_was(dev, options, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        training.train_lora(dev, **{"pictures": PICTURES, "prompts": "a"} | options, recipe=RECIPE)
+    assert not dev.get_list_adapters()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    PICTURES[0].save(tmp_path / "Käfer.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("Käfer.txt", "a café".encode()),
+        ("käfer.TXT", "\ufeffa café\r\n".encode()),
+        (unicodedata.normalize("NFD", "Käfer.png.txt"), " a\ncafé\n\n".encode()),
+    ],
+)
+def test_captions_as_people_save_them(folder, name, content):
+    (folder / name).write_bytes(content)
+    assert training.read_folder(folder, 16).captions == ["a café"]
+
+
+@pytest.mark.parametrize("content", ["café".encode("cp1252"), "a".encode("utf-16"), b" \n"])
+def test_a_caption_that_cannot_be_read_is_named(folder, content):
+    (folder / "Käfer.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=r"fer\.txt is (not plain text in UTF-8|empty)"):
+        _ = training.read_folder(folder, 16).captions
+
+
+def test_captions_are_what_it_trains_on(load, folder):
+    (folder / "beetle.txt").write_text("a beetle")
+    pictures = training.read_folder(folder, 32)
+    with pytest.warns(UserWarning, match="beetle.txt"), pytest.raises(ValueError, match="No .txt"):
+        training.train_lora(load(), pictures, None, RECIPE)
+    shutil.move(folder / "beetle.txt", folder / "Käfer.txt")
+    losses = [
+        training.train_lora(load(), *given, RECIPE).losses
+        for given in [(pictures, None), (pictures.images, "a beetle"), (pictures.images, "b")]
+    ]
+    assert losses[0] == losses[1] != losses[2]
+
+
+WHOLE_WAY = """
+import sys
+import jax, numpy as np, torch
+import ditlab, ditlab.jaxport
+jax.config.update("jax_num_cpu_devices", 2)
+pipe = ditlab.load_flux(sys.argv[1], device="cpu")
+pipe.load_lora_weights("lora.safetensors")
+mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")).reshape(1, 2), ("data", "model"))
+sharded = ditlab.jaxport.to_jax(pipe, mesh=mesh)
+assert sharded.sharded_share["transformer"] > 0.3
+ways = {"sharded": sharded, "compiled": ditlab.flux.compile_for_sizes(pipe, (4, 16), tune=False)}
+for name, way in ways.items():
+    call = {"height": 32, "width": 48, "num_inference_steps": 2}
+    way("a fox", **call, generator=torch.Generator().manual_seed(0)).images[0].save(name + ".png")
+bundle = ditlab.deploy.load(ditlab.jaxport.export(pipe, "bundle", sizes=[(32, 48)]))
+bundle("a fox", steps=2)[0].save("bundle.png")
+"""
+
+
+@needs_jax
+@pytest.mark.slow
+def test_a_lora_goes_the_whole_way(load, dev_folder, tmp_path):
+    pipe = load()
+    plain = np.asarray(pipe("a fox", **CALL, generator=seeded()).images[0], int)
+    training.train_lora(pipe, PICTURES, "a star", RECIPE).save(tmp_path / "lora.safetensors")
+    expected = np.asarray(pipe("a fox", **CALL, generator=seeded()).images[0], int)
+    assert np.abs(expected - plain).max() > 10
+    subprocess.run([sys.executable, "-c", WHOLE_WAY, dev_folder], cwd=tmp_path, check=True)
+    for way in ("compiled", "sharded", "bundle"):
+        assert np.abs(expected - Image.open(tmp_path / f"{way}.png")).max() <= 1, way

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from PIL import Image
+
+import ditlab
+from ditlab import training
+from support import EXPECTED, NAMES
+
+RECIPE = training.Recipe(steps=2, batch_size=4, label_dropout=0)
+
+
+def output(model, label):
+    x, t = EXPECTED["forward.x"][:1], EXPECTED["forward.t"][:1]
+    with torch.no_grad():
+        return model(x, t, torch.tensor([label])).sample
+
+
+def rows(model):
+    return model.transformer_blocks[0].norm1.emb.class_embedder.embedding_table.weight
+
+
+def test_old_classes_and_the_null_label_compute_what_they_did(named, tmp_path):
+    wider = training.add_classes(named, ["star", "moon"])
+    assert ditlab.class_names(named) == NAMES
+    ditlab.save_dit(wider, tmp_path / "wider.safetensors")
+    for model in (wider, ditlab.load_dit(tmp_path / "wider.safetensors", device="cpu")):
+        assert ditlab.class_names(model) == [*NAMES, "star", "moon"]
+        for old, new in [*zip(range(10), range(10), strict=True), (10, 12)]:
+            assert torch.equal(output(named, old), output(model, new))
+    options = {"steps": 3, "sampler": "ddim"}
+    assert torch.equal(*(ditlab.sample_latents(one, "otter", **options) for one in (named, wider)))
+
+
+@pytest.mark.parametrize("names", ["Otter", ["star", "star"], [], [""], [3], None])
+def test_bad_names(named, names):
+    with pytest.raises(ValueError, match="names"):
+        training.add_classes(named, names)
+
+
+@pytest.fixture
+def stars(tmp_path):
+    (tmp_path / "star").mkdir()
+    for n in range(2):
+        Image.new("RGB", (16, 16), (n, 0, 0)).save(tmp_path / "star" / f"{n}.png")
+    return tmp_path / "star"
+
+
+def test_a_folders_labels_go_to_the_class_of_their_name(named, stars):
+    side = named.config.sample_size
+    labels, latents = training.read_folder(stars, 16).labels, torch.ones(2, 4, side, side)
+    wider = training.add_classes(named, "star")
+    trained = training.train(wider, latents, labels, RECIPE).model
+    assert (rows(trained) != rows(wider)).any(1).nonzero().flatten().tolist() == [10]
+    with pytest.warns(UserWarning, match="'star' on 'golden retriever'.*add_classes"):
+        training.train(named, latents, labels, RECIPE)
+    with pytest.warns(UserWarning, match="'golden retriever'.*add_classes"):
+        training.train(wider, latents, labels.tolist(), RECIPE)
+
+
+def test_a_callback_sees_the_average_and_changes_nothing(tiny):
+    latents, seen = torch.ones(2, 4, *[tiny.config.sample_size] * 2), {}
+    recipe = training.Recipe(steps=5, batch_size=2)
+
+    def look(step, model):
+        seen[step] = ditlab.sample_latents(model, 1, steps=2)
+
+    watched = training.train(tiny, latents, [0, 1], recipe, callback=look, callback_every=2)
+    assert [*seen] == [2, 4, 5]
+    assert torch.equal(seen[5], ditlab.sample_latents(watched.model, 1, steps=2))
+    assert watched.losses == training.train(tiny, latents, [0, 1], recipe).losses
