@@ -68,9 +68,13 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, help="where to save the pictures")
     parser.add_argument("--transformer", type=Path, help="other weights than the shipped ones")
     parser.add_argument("--seed", type=int, default=500, help="for noise, wording and sizes")
+    parser.add_argument("--steps", type=int, help="by default, the model's 20")
+    parser.add_argument("--lora", type=Path, help="such as data/mini_flux/four_steps.safetensors")
     args = parser.parse_args()
 
     pipe, rng = ditlab.load_flux(transformer=args.transformer), random.Random(args.seed)
+    if args.lora:
+        pipe.load_lora_weights(args.lora)
     vae = ditlab.fast.accelerate(pipe.vae, "bf16" if args.bf16_vae else None)
     table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
     sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
@@ -82,6 +86,7 @@ def main() -> None:
         options = {
             "height": height,
             "width": width,
+            "num_inference_steps": args.steps,
             "generator": torch.Generator().manual_seed(seed),
         }
         packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images

@@ -27,7 +27,7 @@ from ditlab.quality import Judge
 SHOWN, UNSHOWN = ("meadow", "sea", "night"), ("desert", "sunset", "paper")
 SIDE = 128
 LORA = training.Recipe(steps=600, batch_size=4, learning_rate=1e-2)
-DIT = training.Recipe(steps=300, batch_size=16, learning_rate=5e-4)
+DIT = training.Recipe(steps=250, batch_size=6, learning_rate=1.5e-3)
 SAMPLING: dict[str, Any] = {"sampler": "dpm++", "steps": 20, "progress": False}
 
 
@@ -84,7 +84,7 @@ def timed[Result](work: Callable[[], Result]) -> Result:
 def score_flux(pipe: Any, vae: Any, subject: str, pairs: Any, side: int, what: str) -> list[Any]:
     rng, pictures = random.Random(0), []
     for seed, some in enumerate(itertools.batched(pairs, 8)):
-        prompts = [describe(*pair, rng.choice([None, *SIZES]), rng) for pair in some]
+        prompts = [describe(one, where, rng.choice([None, *SIZES]), rng) for one, where in some]
         generator = torch.Generator().manual_seed(900 + seed)
         packed = pipe(prompts, height=side, width=side, generator=generator, output_type="latent")
         pictures += ditlab.decode(vae, unpack(packed.images, side, side), progress=False)
@@ -115,12 +115,9 @@ def teach_flux(subject: str, vae: Any, count: int) -> list[Image.Image]:
 
 
 def taught_dit(model: Any, subject: str, pictures: list[Image.Image]) -> Any:
-    """Train on the new pictures, mixed with the model's own pictures of the old classes."""
-    new, names = ditlab.encode(ditlab.load_vae(), pictures, progress=False), [*CLASS_NAMES] * 6
-    old = ditlab.sample_latents(model, names, **SAMPLING | {"steps": 10}, cfg_scale=2.0, seed=1)
-    latents, labels = torch.cat([old, *[new] * 4]), names + [subject] * 4 * len(new)
-    wider = training.add_classes(model, subject)
-    return training.train(wider, latents, labels, DIT, progress=False).model
+    latents = ditlab.encode(ditlab.load_vae(), pictures, progress=False)
+    wider, labels = training.add_classes(model, subject), [subject] * len(latents)
+    return training.train(wider, latents, labels, DIT, keep=CLASS_NAMES, progress=False).model
 
 
 def score_dit(model: Any, vae: Any, subject: str, labels: list[str], what: str) -> list[Any]:

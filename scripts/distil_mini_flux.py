@@ -1,6 +1,6 @@
 """Distil the mini Flux into a LoRA that draws in a few steps. Notebook 14 explains the method.
 
-    python scripts/distil_mini_flux.py [--jumps 2] [--work FOLDER] [--out FILE]
+    python scripts/distil_mini_flux.py [--jumps 4] [--work FOLDER] [--out FILE]
 
 The teacher's 20-step paths are recorded once. The student learns to cover an equal part of a path
 in each of its steps. It never sees the pairs of subject and setting on which it is scored.
@@ -93,14 +93,14 @@ def jump_loss(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jumps", type=int, choices=(1, 2, 4), default=2)
+    parser.add_argument("--jumps", type=int, choices=(1, 2, 4), default=4)
     parser.add_argument("--groups", type=int, default=400, help=f"of {GROUP} paths each")
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
     parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
     parser.add_argument(
-        "--out", type=Path, default=ditlab.data_path("mini_flux") / "few_steps.safetensors"
+        "--out", type=Path, default=ditlab.data_path("mini_flux") / "four_steps.safetensors"
     )
     args = parser.parse_args()
 

@@ -35,7 +35,7 @@ FEWER = {
         "bundled = {}": 'bundled = {"per_class": 1}',
         "steps=5500, batch_size=64": "steps=12, batch_size=4",
         "steps=50,": "steps=3,",
-        "[0] * 32, steps=20": "[0] * 8, steps=3",
+        "[label] * 32, steps=20": "[label] * 8, steps=3",
     },
     "04": {
         ', "balloon", "volcano", "strawberry"]': "]",
@@ -44,8 +44,10 @@ FEWER = {
         "solve(guided, 10)": "solve(guided, 3)",
         "[4, 8, 16, 24]": "[2]",
         "solve(predict, 100)": "solve(predict, 3)",
+        "for row in (0, -1)": "for row in (0,)",
         "100)] * 2": "100)]",
-        "solve(watched, 25)": "solve(watched, 3)",
+        "range(0, 24, 2)": "[0]",
+        "steps=15": "steps=2",
         "import fast": 'import fast\nfast.RECIPE = {**fast.RECIPE, "steps": 3}',
         "    }\n)\nfor name": "    }, repeats=1\n)\nfor name",
         "repeats=2": "repeats=1",
@@ -66,6 +68,26 @@ FEWER = {
     "09": {},
     "10": {"steps=12": "steps=2"},
     "11": {'"steps": 8': '"steps": 3'},
+    "12": {
+        "STEPS = 0 ": "STEPS = 2 ",
+        "else 512": "else 128",
+        "seeded(), **options": 'seeded(), **{"num_inference_steps": 2} | options',
+        '"strength": 0.9': '"strength": 0.9, "num_inference_steps": 2',
+        '"steps": 10': '"steps": 2',
+        '"steps": 20': '"steps": 2',
+        "steps=20": "steps=2",
+        "sample_size).images": "sample_size).images[:2]",
+        "old_classes, 24": "old_classes, 1",
+        "steps=160, batch_size=6": "steps=1, batch_size=1",
+        '[NAME] * 3 + ["balloon", "pizza", "strawberry"]': "[NAME]",
+        "[0, 0.1, 0.2, 0.4, 0.6, 1]": "[0, 0, 0, 0.5, 0, 1]",
+    },
+    "13": {
+        ', "pizza", "volcano", "strawberry"]': "]",
+        "range(999, -1, -111))": "[999, 0])",
+        '"num_inference_steps": 12': '"num_inference_steps": 2',
+    },
+    "14": {"steps=10, count=24": "steps=2, count=4"},
 }
 
 

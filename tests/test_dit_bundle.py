@@ -104,8 +104,8 @@ def test_version_2_still_draws_its_picture():
 def test_what_cannot_be_exported_writes_nothing(mini, dev, tmp_path):
     model, vae = mini
     for pair, message in [
-        ((ditlab.fast.accelerate(model, "bf16"), vae), "before it is accelerated"),
-        ((model, ditlab.fast.accelerate(random_vae(), "bf16")), "as load_vae gives it"),
+        ((ditlab.fast.accelerate(model, "fp32", compile=False), vae), "before it is accelerated"),
+        ((model, model), "as load_vae gives it"),
         ((vae, model), "Pass a DiT"),
         ((model, dev.vae), "4 channels"),
     ]:

@@ -120,7 +120,7 @@ def test_flux_repaints_inside_the_mask(pipe):
 
 @pytest.mark.slow
 def test_stock_from_pipe_draws_the_mini_and_not_mush(pipe):
-    stock = diffusers.FluxImg2ImgPipeline.from_pipe(pipe)
+    stock = diffusers.FluxImg2ImgPipeline.from_pipe(pipe, vae=pipe.vae)
     call = CALL | {"image": FOX, "height": 128, "width": 160, "guidance_scale": 3.5}
     ours = ditlab.flux.img2img(pipe)("a big panda in a meadow", **call, generator=seeded())
     with pytest.warns(UserWarning, match="reads 20 text tokens"):

@@ -115,7 +115,7 @@ def test_a_caption_that_cannot_be_read_is_named(folder, content):
 def test_captions_are_what_it_trains_on(load, folder):
     (folder / "beetle.txt").write_text("a beetle")
     pictures = training.read_folder(folder, 32)
-    with pytest.warns(UserWarning, match="beetle.txt"), pytest.raises(ValueError, match="No .txt"):
+    with pytest.warns(UserWarning, match="beetle"), pytest.raises(ValueError, match="caption lies"):
         training.train_lora(load(), pictures, None, RECIPE)
     shutil.move(folder / "beetle.txt", folder / "Käfer.txt")
     losses = [
@@ -135,7 +135,8 @@ pipe.load_lora_weights("lora.safetensors")
 mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")).reshape(1, 2), ("data", "model"))
 sharded = ditlab.jaxport.to_jax(pipe, mesh=mesh)
 assert sharded.sharded_share["transformer"] > 0.3
-ways = {"sharded": sharded, "compiled": ditlab.flux.compile_for_sizes(pipe, (4, 16), tune=False)}
+compiled = ditlab.flux.compile_for_sizes(pipe, (4, 16), backend="aot_eager")
+ways = {"sharded": sharded, "compiled": compiled}
 for name, way in ways.items():
     call = {"height": 32, "width": 48, "num_inference_steps": 2}
     way("a fox", **call, generator=torch.Generator().manual_seed(0)).images[0].save(name + ".png")

@@ -24,7 +24,7 @@ TOOLS = Path(sys.executable).parent
 def run_natively(bundle, role, **inputs):
     manifest, work = json.loads((bundle / "manifest.json").read_text()), bundle.parent
     files = {name: bundle / entry["path"] for name, entry in manifest["files"].items()}
-    weights, flags = load_file(files["weights"]), []
+    weights, flags = load_file(files["weights"]), ["--output=@out.npy"]
     for n, argument in enumerate(manifest["functions"][role]["arguments"]):
         array = weights[argument["weight"]] if "weight" in argument else inputs[argument["input"]]
         array = np.asarray(array, argument["dtype"])
@@ -35,8 +35,7 @@ def run_natively(bundle, role, **inputs):
     target.append("--iree-llvmcpu-target-cpu=generic")
     for command in (
         [TOOLS / "iree-compile", files[f"{role}_stablehlo"], *target, "-o", "a.vmfb"],
-        [TOOLS / "iree-run-module", "--module=a.vmfb", "--function=main", "--output=@out.npy"]
-        + flags,
+        [TOOLS / "iree-run-module", "--module=a.vmfb", "--function=main", *flags],
     ):
         subprocess.run(command, cwd=work, check=True)
     result = np.load(work / "out.npy")

@@ -68,3 +68,18 @@ def test_a_callback_sees_the_average_and_changes_nothing(tiny):
     assert [*seen] == [2, 4, 5]
     assert torch.equal(seen[5], ditlab.sample_latents(watched.model, 1, steps=2))
     assert watched.losses == training.train(tiny, latents, [0, 1], recipe).losses
+
+
+@pytest.mark.slow
+def test_keep_holds_the_old_classes_in_place():
+    wider = training.add_classes(ditlab.load_dit("mini", device="cpu"), "blank")
+    recipe = training.Recipe(steps=12, batch_size=2, learning_rate=1e-3, warmup_steps=0)
+
+    def fox(model):
+        return ditlab.sample_latents(model, "fox", sampler="ddim", steps=5)
+
+    def drift(**options):
+        run = training.train(wider, torch.ones(1, 4, 16, 16), "blank", recipe, **options)
+        return (fox(run.model) - fox(wider)).norm()
+
+    assert drift(keep="fox") < 0.7 * drift()

@@ -42,6 +42,9 @@ FAULTS = {
     "09": ('return P(None, "model")  # by input', "return P()"),
     "10": ("return self.replace(weights=weights)", "return self"),
     "11": ("session.put(layer.weight.T)", "session.put(layer.weight)"),
+    "12": ("self.frozen(x) + self.B(self.A(x))", "self.frozen(x) + self.B(self.A(x).relu())"),
+    "13": ("x * theta.cos() - y * theta.sin()", "x * theta.cos() + y * theta.sin()"),
+    "14": ("velocity = noise - clean", "velocity = noise - noisy"),
 }
 
 

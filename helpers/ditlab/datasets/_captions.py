@@ -32,9 +32,9 @@ def read_captions(pictures: Sequence[Path]) -> list[str | None]:
 
     unread = [f for (_, stem), files in owners.items() for f in files if stem not in _NOTES]
     unread += [file for file in beside if file.name.lower() in _TABLES]
-    if unread := [file.name for file in unread if file not in used]:
+    if names := [file.name for file in unread if file not in used]:
         warnings.warn(
-            f"Not read as captions: {', '.join(unread[:10])}. A caption is a .txt file with its "
+            f"Not read as captions: {', '.join(names[:10])}. A caption is a .txt file with its "
             "picture's name.",
             stacklevel=3,
         )

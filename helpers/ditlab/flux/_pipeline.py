@@ -1,6 +1,7 @@
 """diffusers' FluxPipeline, with each model's own defaults and with checks on what it is asked."""
 
 import inspect
+import logging
 import warnings
 from dataclasses import asdict, replace
 from typing import Any
@@ -47,6 +48,10 @@ def _given(method: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in bound.items() if value is not None}
 
 
+def _is_not_about_clip(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("No LoRA keys associated to CLIPTextModel")
+
+
 class Checked(diffusers.DiffusionPipeline):
     """Comes before one of diffusers' Flux pipelines, in the bases of ours."""
 
@@ -73,6 +78,15 @@ class Checked(diffusers.DiffusionPipeline):
 
     def progress_bar(self, iterable: Any = None, total: int | None = None) -> Any:
         return TextBar(iterable, total=total, **getattr(self, "_progress_bar_config", {}))
+
+    def load_lora_weights(self, *args: Any, **kwargs: Any) -> None:
+        """As diffusers' does, without its remark that the LoRA has no part for CLIP."""
+        logger = logging.getLogger("diffusers.loaders.lora_base")
+        logger.addFilter(_is_not_about_clip)
+        try:
+            super().load_lora_weights(*args, **kwargs)
+        finally:
+            logger.removeFilter(_is_not_about_clip)
 
     def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
         self._unshare_adapted_weights()

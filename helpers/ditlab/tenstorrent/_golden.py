@@ -59,7 +59,8 @@ class Ops:
 
 
 def _call(op: Any, /, *args: Any, **options: Any) -> Any:
-    tracer, tensors = import_ttnn().tracer, []
+    tracer = import_ttnn().tracer
+    tensors: list[torch.Tensor] = []
     _map(tensors.append, (args, options))
     is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
 

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike
 from ditlab.dit._inputs import TRAIN_STEPS
+from ditlab.dit._labels import class_ids
+from ditlab.dit._sample import sample_latents
 from ditlab.dit._schedule import alpha_bars
 from ditlab.training._classes import training_labels
 from ditlab.training._loop import Trained, fit
@@ -16,6 +18,7 @@ from ditlab.training._processes import own_rows
 from ditlab.training._run import Recipe
 
 MAX_WEIGHT = 30.0
+_KEEP_WEIGHT, _KEPT_PICTURES = 4.0, 96
 
 
 def train(
@@ -24,6 +27,7 @@ def train(
     labels: Any,
     recipe: Recipe,
     *,
+    keep: Any = None,
     checkpoint: PathLike | None = None,
     save_every: int = 100,
     stop_at: int | None = None,
@@ -37,6 +41,8 @@ def train(
 
     The model comes from `new_dit`, or from `ditlab.load_dit` to fine-tune, and is left as it is.
     Labels are class names or numbers. Those from `read_folder` go to the classes of their names.
+    `keep` lists classes that the model should go on drawing as it does now. Each step then also
+    holds a batch of its own pictures of them to its first predictions.
     """
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if checkpoint is not None and not isinstance(model, DiTTransformer2DModel):
@@ -47,17 +53,26 @@ def train(
     model = model if isinstance(model, DiTTransformer2DModel) else copy.deepcopy(model).eval()
     labels = torch.tensor(training_labels(model, labels))
     latents = _checked_latents(model, latents, len(labels))
+    kept = () if keep is None else _own_pictures(model, keep, progress)
+    teacher = _for_inference(model) if kept else None
 
     def loss(dit: DiTTransformer2DModel, generator: torch.Generator, _: int) -> torch.Tensor:
         batch = torch.randint(len(latents), (recipe.batch_size,), generator=generator)
         dropout = recipe.label_dropout
-        return diffusion_loss(dit, latents[batch], labels[batch], generator, label_dropout=dropout)
+        error = diffusion_loss(dit, latents[batch], labels[batch], generator, label_dropout=dropout)
+        if not kept:
+            return error
+        batch = torch.randint(len(kept[0]), (recipe.batch_size,), generator=generator)
+        inputs = _noised(dit, kept[0][batch], kept[1][batch], generator, dropout)
+        with torch.no_grad():
+            before = _output(teacher, inputs)
+        return error + _KEEP_WEIGHT * inputs.weighted((_output(dit, inputs) - before) ** 2)
 
     return fit(
         model,
         loss,
         recipe,
-        data=(latents, labels),
+        data=(latents, labels, *kept[1:]),
         checkpoint=checkpoint,
         save_every=save_every,
         stop_at=stop_at,
@@ -81,24 +96,56 @@ def diffusion_loss(
 
     The CPU generator gives, in this order: timesteps, noise, and which labels are dropped.
     """
+    inputs = _noised(model, latents, labels, generator, label_dropout)
+    output, channels = _output(model, inputs), latents.shape[1]
+    error, blend = (output[:, :channels] - inputs.noise) ** 2, output[:, channels:]
+    loss = inputs.weighted(error)
+    return loss + variance_loss(blend, error.detach(), inputs.t) if blend.numel() else loss
+
+
+class _Noised(NamedTuple):
+    latents: torch.Tensor
+    t: torch.Tensor
+    labels: torch.Tensor
+    noise: torch.Tensor
+    alpha_bar: torch.Tensor
+
+    def weighted(self, error: torch.Tensor) -> torch.Tensor:
+        # Layout and class are settled at high noise, where the plain error is tiny. Weighting by
+        # 1 / alpha_bar, up to a cap, makes a short run spend its steps there.
+        return (error / self.alpha_bar.clamp(min=1 / MAX_WEIGHT)).mean()
+
+
+def _noised(
+    model: Any, latents: torch.Tensor, labels: torch.Tensor, rng: torch.Generator, dropout: float
+) -> _Noised:
     count, device = len(latents), model.device
-    t = torch.randint(TRAIN_STEPS, (count,), generator=generator)
-    noise = torch.randn(latents.shape, generator=generator)
-    dropped = torch.rand(count, generator=generator) < label_dropout
+    t = torch.randint(TRAIN_STEPS, (count,), generator=rng)
+    noise = torch.randn(latents.shape, generator=rng)
+    dropped = torch.rand(count, generator=rng) < dropout
     labels = torch.where(dropped, model.config.num_embeds_ada_norm, labels.cpu())
     latents, labels, t, noise = (one[own_rows(count)] for one in (latents, labels, t, noise))
     noise = noise.to(device)
-
     alpha_bar = _per_sample(alpha_bars()[t], noise)
     noisy = alpha_bar.sqrt() * latents.to(device) + (1 - alpha_bar).sqrt() * noise
-    output = model(noisy, timestep=t.to(device), class_labels=labels.to(device)).sample
-    predicted, blend = output[:, : noise.shape[1]], output[:, noise.shape[1] :]
+    return _Noised(noisy, t.to(device), labels.to(device), noise, alpha_bar)
 
-    error = (predicted - noise) ** 2
-    # Layout and class are settled at high noise, where the plain error is tiny. Weighting by
-    # 1 / alpha_bar, up to a cap, makes a short run spend its steps there.
-    loss = (error / alpha_bar.clamp(min=1 / MAX_WEIGHT)).mean()
-    return loss + variance_loss(blend, error.detach(), t) if blend.numel() else loss
+
+def _output(model: Any, inputs: _Noised) -> torch.Tensor:
+    return model(inputs.latents, timestep=inputs.t, class_labels=inputs.labels).sample
+
+
+def _for_inference(model: Any) -> Any:
+    is_ready = not model.training and model.dtype == torch.float32
+    return model if is_ready else torch.nn.Module.float(copy.deepcopy(model)).eval()
+
+
+def _own_pictures(model: Any, keep: Any, progress: bool) -> tuple[torch.Tensor, ...]:
+    """Return rough latents of these classes, up to four of each, and their labels."""
+    classes = torch.tensor(class_ids(model, keep))
+    labels = classes.repeat(min(4, max(1, _KEPT_PICTURES // len(classes))))
+    options: dict[str, Any] = {"sampler": "dpm++", "steps": 8, "guidance_interval": (200, 800)}
+    return sample_latents(model, labels, **options, batch_size=32, progress=progress), labels
 
 
 def variance_loss(blend: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> torch.Tensor:

@@ -90,7 +90,7 @@ def fit(
         with progress_bar("Training", last, progress, done=min(len(run.losses), last)) as bar:
             while (step := len(run.losses)) < last:
                 model.zero_grad()
-                with torch.enable_grad():
+                with torch.enable_grad(), _without_subnormals():
                     (value := loss(model, generator, step)).backward()
                 value = _processes.average(value, model)
                 norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_gradient_norm)
@@ -145,6 +145,17 @@ def _speed_up_blocks(model: Any, bf16: bool, compiles: bool) -> None:
             block.attn1.set_processor(AttnProcessor())
         if compiles:
             block.compile(**compile_options(device, training=True))
+
+
+@contextmanager
+def _without_subnormals() -> Iterator[None]:
+    """A trained model's attention gives numbers below 1e-38, on which a CPU is very slow."""
+    was_flushing = (torch.tensor(1e-30, device="cpu") * 1e-10).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 @contextmanager

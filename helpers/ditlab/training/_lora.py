@@ -12,7 +12,6 @@ from safetensors.torch import save
 
 from ditlab.common._checks import whole_number
 from ditlab.common._files import PathLike, atomic
-from ditlab.common._output import muted
 from ditlab.flux._compile import sharing_weights
 from ditlab.flux._pipeline import FluxPipeline, check_pipeline, settings_of, tidy_progress
 from ditlab.training import _fingerprint
@@ -220,7 +219,6 @@ def _activate(pipe: Any, lora: Lora, name: str) -> None:
         )
     if any(name in names for names in pipe.get_list_adapters().values()):
         pipe.delete_adapters(name)
-    with muted("diffusers.loaders.lora_base"):  # it would remark that CLIP has no LoRA
-        pipe.load_lora_weights(dict(lora.weights), adapter_name=name)
+    pipe.load_lora_weights(dict(lora.weights), adapter_name=name)
     pipe.set_adapters(name)
     pipe.enable_lora()

@@ -134,7 +134,8 @@ class SingleBlock(Layer):
     def __call__(self, x: Any, condition: Any, angles: Sequence[Any]) -> Any:
         m = self.modulation(condition)
         normed = self.modulate(x, m["shift"], m["scale"], _NORM_EPS)
-        attended = self.out(self.attention(*self.heads(normed), angles))
+        q, k, v = self.heads(normed)
+        attended = self.out(self.attention(q, k, v, angles))
         return self.add_product(x, self.tt.add(attended, self.down(self.up(normed))), m["gate"])
 
 
@@ -184,8 +185,8 @@ class Flux(Model):
         for block in self.double_blocks:
             image, text = block(image, text, condition, angles)
         x = tt.concat([image, text], dim=1)
-        for block in self.single_blocks:
-            x = block(x, condition, angles)
+        for single in self.single_blocks:
+            x = single(x, condition, angles)
         m, image = self.modulation(condition), _some_tokens(tt, x, 0, len(img_ids))
         x = self.to_patches(self.modulate(image, m["shift"], m["scale"], _NORM_EPS))
 

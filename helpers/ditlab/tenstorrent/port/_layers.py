@@ -181,8 +181,8 @@ class ToHeads(Layer):
     def __init__(self, target: Target, layers: Sequence[Any], heads: int) -> None:
         super().__init__(target)
         weights, biases = zip(*map(weight_and_bias, layers), strict=True)
-        joined = (pad_heads(torch.cat(parts), 3 * heads) for parts in (weights, biases))
-        self.linear, self.heads = Linear(target, *joined), heads
+        weight, bias = (pad_heads(torch.cat(parts), 3 * heads) for parts in (weights, biases))
+        self.linear, self.heads = Linear(target, weight, bias), heads
 
     def __call__(self, x: Any) -> Any:
         joined = self.linear(x)
