@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 
+import distil_mini_flux
 import flux_data
 import gpu
 import pytest
@@ -133,6 +134,14 @@ def test_teach_clip(call, tmp_path, monkeypatch):
     assert torch.equal(taught["x_embedder.weight"], before["x_embedder.weight"])
     adaln = "transformer_blocks.0.norm1.linear.weight"
     assert taught[adaln][:, :8].any() and torch.equal(taught[adaln][:, 8:], before[adaln][:, 8:])
+
+
+def test_distil_mini_flux(call, tmp_path):
+    out = tmp_path / "student.safetensors"
+    call(distil_mini_flux, "--work", tmp_path, "--out", out, "--groups=1", "--steps=2")
+    assert shapes(out) == shapes(ditlab.data_path("mini_flux/four_steps.safetensors"))
+    taught = load_file(out)["transformer.proj_out.lora_B.weight"]
+    assert taught.any(), "it starts at zero"
 
 
 def test_the_gpu_checks_say_when_there_is_no_gpu(call, tmp_path, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 import ditlab
-from ditlab.training import Recipe, _optimizers, diffusion_loss, new_dit, train, variance_loss
+from ditlab.training import Recipe, _optimizers, diffusion_loss, fit, new_dit, train, variance_loss
 from support import DATA, TINY, assert_near, stock_tiny
 
 # Class "low" is all -1, and class "high" all +1.
@@ -211,3 +211,17 @@ def test_bad_input():
         Recipe(steps=0)
     with pytest.raises(ValueError, match="does not divide"):
         fresh(num_heads=3)
+
+
+def test_subnormals_are_flushed_only_while_it_trains():
+    def is_flushed():
+        return (torch.tensor(1e-30) * 1e-10).item() == 0
+
+    seen = []
+
+    def loss(model, generator, step):
+        seen.append(is_flushed())
+        return model.weight.square().sum()
+
+    fit(torch.nn.Linear(1, 1), loss, Recipe(steps=1))
+    assert seen == [True] and not is_flushed()
