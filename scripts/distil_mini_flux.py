@@ -22,6 +22,7 @@ from ditlab.datasets.scenes import SETTINGS, SIZES, SUBJECTS, WITHHELD, describe
 from ditlab.training import Lora, Recipe, default_optimizers, fit
 
 TEACHER_STEPS, EVERY, GROUP = 20, 5, 4
+SHIPPED = ditlab.data_path("mini_flux") / "four_steps.safetensors"
 SEEN = [pair for pair in itertools.product(SUBJECTS, SETTINGS) if pair not in WITHHELD]
 
 
@@ -35,11 +36,32 @@ class Paths(NamedTuple):
     ids: torch.Tensor
 
 
-@torch.no_grad()
-def record(pipe: Any, sizes: list[list[int]], seed: int) -> Paths:
-    rng = random.Random(f"distil/{seed}")
-    height, width = rng.choice(sizes) if seed % 2 else rng.choices([128, 160, 192], k=2)
+def random_request(rng: random.Random, is_large: bool) -> tuple[list[str], int, int]:
+    """Return a group of prompts, a height and a width."""
+    table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
+    sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
+    height, width = rng.choice(sizes) if is_large else rng.choices([128, 160, 192], k=2)
     prompts = [describe(*rng.choice(SEEN), rng.choice([None, *SIZES]), rng) for _ in range(GROUP)]
+    return prompts, height, width
+
+
+def add_lora(transformer: Any, rank: int) -> Any:
+    modules = transformer.named_modules()
+    layers = [name for name, layer in modules if isinstance(layer, torch.nn.Linear)]
+    torch.manual_seed(0)
+    transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
+    return transformer
+
+
+def save_lora(transformer: Any, losses: list[float], path: Path) -> Path:
+    weights = get_peft_model_state_dict(transformer)
+    named = {f"transformer.{name}": weight.half() for name, weight in weights.items()}
+    return Lora(named, losses).save(path)
+
+
+@torch.no_grad()
+def record(pipe: Any, seed: int) -> Paths:
+    prompts, height, width = random_request(random.Random(f"distil/{seed}"), seed % 2 == 1)
     states, pooled, _ = pipe.encode_prompt(prompts)
     ids = position_ids(height // 16, width // 16)
     generator = torch.Generator().manual_seed(10_000 + seed)
@@ -63,12 +85,10 @@ def record(pipe: Any, sizes: list[list[int]], seed: int) -> Paths:
 
 
 def recorded(pipe: Any, count: int, folder: Path) -> list[Paths]:
-    table = pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
-    sizes = (table[["height", "width"]] // 4).to_numpy().tolist()
     for seed in range(count):
         if not (file := folder / f"{seed}.pt").exists():
             with ditlab.atomic(file) as draft:
-                torch.save([*record(pipe, sizes, seed)], draft)
+                torch.save([*record(pipe, seed)], draft)
     return [Paths(*torch.load(folder / f"{seed}.pt")) for seed in range(count)]
 
 
@@ -99,9 +119,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
     parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
-    parser.add_argument(
-        "--out", type=Path, default=ditlab.data_path("mini_flux") / "four_steps.safetensors"
-    )
+    parser.add_argument("--out", type=Path, default=SHIPPED)
     args = parser.parse_args()
 
     torch.set_flush_denormal(True)
@@ -111,31 +129,20 @@ def main() -> None:
         recorded(pipe, args.groups, args.work),
         ditlab.flux.settings_of(pipe).guidance,
     )
-    layers = [
-        name
-        for name, layer in pipe.transformer.named_modules()
-        if isinstance(layer, torch.nn.Linear)
-    ]
-    torch.manual_seed(0)
-    pipe.transformer.add_adapter(
-        LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=layers)
-    )
 
     def loss(student: Any, generator: torch.Generator, _: int) -> torch.Tensor:
         paths = groups[int(torch.randint(len(groups), (), generator=generator))]
         return jump_loss(student, paths, args.jumps, guidance, generator)
 
     trained = fit(
-        pipe.transformer,
+        add_lora(pipe.transformer, args.rank),
         loss,
         Recipe(steps=args.steps, batch_size=GROUP, learning_rate=1.5e-3, ema_decay=0.995),
         optimizers=lambda model: default_optimizers(model, for_muon=lambda name: "lora_" in name),
         checkpoint=args.work / f"{args.jumps}_jumps.pt",
         bf16=args.bf16,
     )
-    weights = get_peft_model_state_dict(trained.model)
-    named = {f"transformer.{name}": weight.half() for name, weight in weights.items()}
-    print(Lora(named, trained.losses).save(args.out))
+    print(save_lora(trained.model, trained.losses, args.out))
 
 
 if __name__ == "__main__":

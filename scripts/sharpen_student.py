@@ -1,0 +1,108 @@
+"""Sharpen the four-step student by distribution matching (DMD, arXiv 2311.18828).
+
+    python scripts/sharpen_student.py START.safetensors [--work FOLDER] [--out FILE]
+
+`distil_mini_flux.py` makes the start. Its squared error leaves a blur wherever the student is
+unsure. Here a critic learns to denoise the student's own pictures, as the teacher denoises real
+ones. The difference between their answers points from the student's pictures towards real ones.
+"""
+
+import argparse
+import copy
+import random
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from distil_mini_flux import GROUP, SHIPPED, add_lora, random_request, save_lora
+from flux_data import position_ids
+
+import ditlab
+from ditlab.training import Recipe, fit
+
+LEVELS = 0.05, 0.85  # of the noise that is put on the student's pictures
+
+
+def levels_for(pipe: Any, height: int, width: int) -> torch.Tensor:
+    """Return the five noise levels between which the pipeline takes its four steps."""
+    config = pipe.scheduler.config
+    shift = calculate_shift(
+        height * width // 256,
+        config.base_image_seq_len,
+        config.max_image_seq_len,
+        config.base_shift,
+        config.max_shift,
+    )
+    pipe.scheduler.set_timesteps(sigmas=[1, 0.75, 0.5, 0.25], mu=shift)
+    return pipe.scheduler.sigmas
+
+
+def matching_loss(pipe: Any, pair: Any, generator: torch.Generator, step: int) -> torch.Tensor:
+    """Return the student's loss plus the critic's. Neither reaches the other's weights."""
+    prompts, height, width = random_request(random.Random(f"sharpen/{step}"), step % 3 == 0)
+    with torch.no_grad():
+        states, pooled, text_ids = pipe.encode_prompt(prompts)
+    ids = position_ids(height // 16, width // 16)
+    guidance = torch.full((GROUP,), ditlab.flux.settings_of(pipe).guidance)
+
+    def velocity(model: Any, x: torch.Tensor, level: torch.Tensor) -> torch.Tensor:
+        return model(x, states, pooled, level.flatten().expand(GROUP), ids, text_ids, guidance)[0]
+
+    drawn = torch.randn(GROUP, len(ids), 16, generator=generator)
+    for now, after in pairwise(levels_for(pipe, height, width)):
+        with torch.set_grad_enabled(bool(now < 1)):  # the first step only picks the layout
+            drawn = drawn + (after - now) * velocity(pair["student"], drawn, now)
+
+    clean, noise = drawn.detach(), torch.randn(drawn.shape, generator=generator)
+    level = torch.empty(GROUP, 1, 1).uniform_(*LEVELS, generator=generator)
+    noisy = (1 - level) * clean + level * noise
+    by_critic = velocity(pair["critic"], noisy, level)
+    with torch.no_grad():
+        by_teacher = velocity(pipe.transformer, noisy, level)
+        scale = (by_teacher - (noise - clean)).abs().mean((1, 2), keepdim=True)
+        target = clean + (by_critic - by_teacher) / scale
+    return (drawn - target).square().mean() + (by_critic - (noise - clean)).square().mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("start", type=Path)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rate", type=float, default=1e-3, help="the critic's learning rate")
+    parser.add_argument("--share", type=float, default=0.1, help="of that rate, for the student")
+    parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
+    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
+    parser.add_argument("--out", type=Path, default=SHIPPED)
+    args = parser.parse_args()
+
+    pipe = ditlab.load_flux("mini", device="cpu")
+    pipe.load_lora_weights(args.start, adapter_name="default")
+    student = copy.deepcopy(pipe.transformer).float()
+    pipe.unload_lora_weights()
+    critic = add_lora(copy.deepcopy(pipe.transformer), rank=16)
+    for name, weight in student.named_parameters():
+        weight.requires_grad_("lora_" in name)
+
+    def optimizers(pair: Any) -> list[torch.optim.Optimizer]:
+        groups = [
+            {"params": [w for w in pair[name].parameters() if w.requires_grad], "rate_share": share}
+            for name, share in (("student", args.share), ("critic", 1.0))
+        ]
+        return [torch.optim.AdamW(groups, betas=(0.5, 0.99), weight_decay=0.0)]
+
+    trained = fit(
+        torch.nn.ModuleDict({"student": student, "critic": critic}),
+        lambda pair, generator, step: matching_loss(pipe, pair, generator, step),
+        Recipe(steps=args.steps, batch_size=GROUP, learning_rate=args.rate, ema_decay=0.98),
+        optimizers=optimizers,
+        checkpoint=args.work / "sharpened.pt",
+        bf16=args.bf16,
+        callback=lambda n, m: save_lora(m["student"], [], args.work / f"{n}.safetensors"),  # TMP
+    )
+    print(save_lora(trained.model["student"], trained.losses, args.out))
+
+
+if __name__ == "__main__":
+    main()
