@@ -1,9 +1,10 @@
-"""Distil the mini Flux into a LoRA that draws in a few steps. Notebook 14 explains the method.
+"""Distil the mini Flux into a LoRA that draws in four steps. Notebook 14 explains the method.
 
-    python scripts/distil_mini_flux.py [--jumps 4] [--work FOLDER] [--out FILE]
+    python scripts/distil_mini_flux.py [--work FOLDER] [--out FILE]
 
 The teacher's 20-step paths are recorded once. The student learns to cover an equal part of a path
 in each of its steps. It never sees the pairs of subject and setting on which it is scored.
+`sharpen_student.py` goes on from the result.
 """
 
 import argparse
@@ -22,7 +23,8 @@ from ditlab.datasets.scenes import SETTINGS, SIZES, SUBJECTS, WITHHELD, describe
 from ditlab.training import Lora, Recipe, default_optimizers, fit
 
 TEACHER_STEPS, EVERY, GROUP = 20, 5, 4
-SHIPPED = ditlab.data_path("mini_flux") / "four_steps.safetensors"
+WORK = ditlab.cache_path("mini_flux/distil")
+FIRST_STAGE = WORK / "first_stage.safetensors"
 SEEN = [pair for pair in itertools.product(SUBJECTS, SETTINGS) if pair not in WITHHELD]
 
 
@@ -93,12 +95,11 @@ def recorded(pipe: Any, count: int, folder: Path) -> list[Paths]:
 
 
 def jump_loss(
-    student: Any, paths: Paths, jumps: int, guidance: float, generator: torch.Generator
+    student: Any, paths: Paths, guidance: float, generator: torch.Generator
 ) -> torch.Tensor:
-    stride = TEACHER_STEPS // EVERY // jumps
-    start = stride * torch.randint(jumps, (GROUP,), generator=generator)
-    here, there = (paths.latents[at, range(GROUP)] for at in (start, start + stride))
-    span = (paths.sigmas[start + stride] - paths.sigmas[start]).view(-1, 1, 1)
+    start = torch.randint(TEACHER_STEPS // EVERY, (GROUP,), generator=generator)
+    here, there = (paths.latents[at, range(GROUP)] for at in (start, start + 1))
+    span = (paths.sigmas[start + 1] - paths.sigmas[start]).view(-1, 1, 1)
     velocity = student(
         hidden_states=here,
         encoder_hidden_states=paths.states,
@@ -113,13 +114,12 @@ def jump_loss(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jumps", type=int, choices=(1, 2, 4), default=4)
     parser.add_argument("--groups", type=int, default=400, help=f"of {GROUP} paths each")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
-    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
-    parser.add_argument("--out", type=Path, default=SHIPPED)
+    parser.add_argument("--work", type=Path, default=WORK)
+    parser.add_argument("--out", type=Path, default=FIRST_STAGE)
     args = parser.parse_args()
 
     torch.set_flush_denormal(True)
@@ -132,14 +132,14 @@ def main() -> None:
 
     def loss(student: Any, generator: torch.Generator, _: int) -> torch.Tensor:
         paths = groups[int(torch.randint(len(groups), (), generator=generator))]
-        return jump_loss(student, paths, args.jumps, guidance, generator)
+        return jump_loss(student, paths, guidance, generator)
 
     trained = fit(
         add_lora(pipe.transformer, args.rank),
         loss,
         Recipe(steps=args.steps, batch_size=GROUP, learning_rate=1.5e-3, ema_decay=0.995),
         optimizers=lambda model: default_optimizers(model, for_muon=lambda name: "lora_" in name),
-        checkpoint=args.work / f"{args.jumps}_jumps.pt",
+        checkpoint=args.work / "student.pt",
         bf16=args.bf16,
     )
     print(save_lora(trained.model, trained.losses, args.out))

@@ -1,6 +1,6 @@
 """Sharpen the four-step student by distribution matching (DMD, arXiv 2311.18828).
 
-    python scripts/sharpen_student.py START.safetensors [--work FOLDER] [--out FILE]
+    python scripts/sharpen_student.py [--start FILE] [--work FOLDER] [--out FILE]
 
 `distil_mini_flux.py` makes the start. Its squared error leaves a blur wherever the student is
 unsure. Here a critic learns to denoise the student's own pictures, as the teacher denoises real
@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-from distil_mini_flux import GROUP, SHIPPED, add_lora, random_request, save_lora
+from distil_mini_flux import FIRST_STAGE, GROUP, WORK, add_lora, random_request, save_lora
 from flux_data import position_ids
 
 import ditlab
 from ditlab.training import Recipe, fit
 
+SHIPPED = ditlab.data_path("mini_flux") / "four_steps.safetensors"
 LEVELS = 0.05, 0.85  # of the noise that is put on the student's pictures
 
 
@@ -68,14 +69,16 @@ def matching_loss(pipe: Any, pair: Any, generator: torch.Generator, step: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("start", type=Path)
+    parser.add_argument("--start", type=Path, default=FIRST_STAGE)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rate", type=float, default=1e-3, help="the critic's learning rate")
     parser.add_argument("--share", type=float, default=0.1, help="of that rate, for the student")
     parser.add_argument("--bf16", action="store_true", help="faster where the CPU has bfloat16")
-    parser.add_argument("--work", type=Path, default=ditlab.cache_path("mini_flux/distil"))
+    parser.add_argument("--work", type=Path, default=WORK)
     parser.add_argument("--out", type=Path, default=SHIPPED)
     args = parser.parse_args()
+    if not args.start.is_file():
+        parser.error(f"{args.start} is missing. Run scripts/distil_mini_flux.py first.")
 
     pipe = ditlab.load_flux("mini", device="cpu")
     pipe.load_lora_weights(args.start, adapter_name="default")
@@ -99,7 +102,6 @@ def main() -> None:
         optimizers=optimizers,
         checkpoint=args.work / "sharpened.pt",
         bf16=args.bf16,
-        callback=lambda n, m: save_lora(m["student"], [], args.work / f"{n}.safetensors"),  # TMP
     )
     print(save_lora(trained.model["student"], trained.losses, args.out))
 

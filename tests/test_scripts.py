@@ -9,6 +9,7 @@ import gpu
 import pytest
 import refine_mini_dit
 import refine_mini_flux
+import sharpen_student
 import teach_clip
 import torch
 import train_mini_dit
@@ -142,6 +143,12 @@ def test_distil_mini_flux(call, tmp_path):
     assert shapes(out) == shapes(ditlab.data_path("mini_flux/four_steps.safetensors"))
     taught = load_file(out)["transformer.proj_out.lora_B.weight"]
     assert taught.any(), "it starts at zero"
+
+    sharp = tmp_path / "sharp.safetensors"
+    call(sharpen_student, "--start", out, "--work", tmp_path, "--out", sharp, "--steps=2")
+    assert shapes(sharp) == shapes(out)
+    moved = (load_file(sharp)["transformer.proj_out.lora_B.weight"] - taught).abs().max()
+    assert 0 < moved < 1e-3, "it goes on from the first stage"
 
 
 def test_the_gpu_checks_say_when_there_is_no_gpu(call, tmp_path, monkeypatch, capsys):
