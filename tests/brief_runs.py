@@ -67,7 +67,10 @@ FEWER = {
     "08": {"call={}": 'call={"num_inference_steps": 2}'},
     "09": {},
     "10": {"steps=12": "steps=2"},
-    "11": {'"steps": 8': '"steps": 3'},
+    "11": {
+        '"steps": 8': '"steps": 3',
+        "timestep = torch": "latent /= latent.std(); timestep = torch",
+    },
     "12": {
         "STEPS = 0 ": "STEPS = 2 ",
         "else 512": "else 128",

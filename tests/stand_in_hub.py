@@ -19,6 +19,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
+        path = path.replace("/resolve/main/", f"/resolve/{COMMIT}/")
         repo, _, name = path.removeprefix("/api/models").strip("/").partition(f"/resolve/{COMMIT}/")
         file = hub.root / repo / name
         if not (hub.root / repo).is_dir():

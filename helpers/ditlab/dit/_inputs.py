@@ -117,12 +117,13 @@ class Names:
         return self.exact.get(label) or self.tidied.get(_tidy(label)) or []
 
     def number_of(self, label: str) -> int:
-        wanted, found = _tidy(label), self.matches(label)
+        found = self.matches(label)
         if len(found) == 1:
             return found[0]
         if found:
             choices = "; ".join(f"{number} ({self.names[number]})" for number in found)
             raise ValueError(f"The class name {label!r} is ambiguous: {choices}. Pass the number.")
+        wanted = _tidy(label)
         if re.fullmatch(r"-?\d+", wanted) and not self.some_are_numbers:
             return int(wanted)
         if self.are_positions:
