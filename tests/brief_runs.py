@@ -73,6 +73,7 @@ FEWER = {
     },
     "12": {
         "STEPS = 0 ": "STEPS = 2 ",
+        "learning_rate=4e-4": "learning_rate=0.05",  # so that two steps leave a mark
         "else 512": "else 128",
         "seeded(), **options": 'seeded(), **{"num_inference_steps": 2} | options',
         '"strength": 0.9': '"strength": 0.9, "num_inference_steps": 2',
