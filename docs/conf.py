@@ -7,6 +7,7 @@ from typing import Any
 
 from docutils import nodes
 from latex2mathml.converter import convert
+from sphinx.util import logging
 
 import ditlab
 
@@ -80,10 +81,11 @@ def with_alt_text(text: str) -> str:
 
 
 def write_mathml(writer: Any, node: Any) -> None:
-    if isinstance(node, nodes.math_block):
-        writer.body.append(f'<div class="math">{convert(node.astext(), display="block")}</div>')
-    else:
-        writer.body.append(convert(node.astext()))
+    is_block = isinstance(node, nodes.math_block)
+    mathml = convert(node.astext(), display="block" if is_block else "inline")
+    if "\\" in mathml:  # latex2mathml prints a command that it does not know
+        logging.getLogger(__name__).warning("Cannot draw %s", node.astext(), location=node)
+    writer.body.append(f'<div class="math">{mathml}</div>' if is_block else mathml)
     raise nodes.SkipNode
 
 
