@@ -74,12 +74,21 @@ def test_a_callback_sees_the_average_and_changes_nothing(tiny):
 def test_keep_holds_the_old_classes_in_place():
     wider = training.add_classes(ditlab.load_dit("mini", device="cpu"), "blank")
     recipe = training.Recipe(steps=12, batch_size=2, learning_rate=1e-3, warmup_steps=0)
+    # Compare one prediction, on foxes that `keep` did not draw. Whole samples are no measure:
+    # guided steps blow a small change up until it is as large as a big one.
+    foxes = ditlab.sample_latents(wider, ["fox"] * 4, sampler="ddim", steps=8, seed=50)
+    t = torch.tensor([200] * 4 + [500] * 4)
+    signal = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
+    noise = torch.randn(8, 4, 16, 16, generator=torch.Generator().manual_seed(0))
+    noisy = signal.sqrt() * foxes.repeat(2, 1, 1, 1) + (1 - signal).sqrt() * noise
+    labels = torch.full_like(t, ditlab.class_names(wider).index("fox"))
 
-    def fox(model):
-        return ditlab.sample_latents(model, "fox", sampler="ddim", steps=5)
+    @torch.no_grad()
+    def predicted_noise(model):
+        return model(noisy, t, labels).sample[:, :4]
 
     def drift(**options):
         run = training.train(wider, torch.ones(1, 4, 16, 16), "blank", recipe, **options)
-        return (fox(run.model) - fox(wider)).norm()
+        return (predicted_noise(run.model) - predicted_noise(wider)).square().mean()
 
-    assert drift(keep="fox") < 0.7 * drift()
+    assert drift(keep="fox") < 0.4 * drift()
