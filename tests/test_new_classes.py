@@ -4,7 +4,7 @@ from PIL import Image
 
 import ditlab
 from ditlab import training
-from support import EXPECTED, NAMES
+from support import EXPECTED, NAMES, seeded
 
 RECIPE = training.Recipe(steps=2, batch_size=4, label_dropout=0)
 
@@ -79,7 +79,7 @@ def test_keep_holds_the_old_classes_in_place():
     foxes = ditlab.sample_latents(wider, ["fox"] * 4, sampler="ddim", steps=8, seed=50)
     t = torch.tensor([200] * 4 + [500] * 4)
     signal = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
-    noise = torch.randn(8, 4, 16, 16, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(8, 4, 16, 16, generator=seeded())
     noisy = signal.sqrt() * foxes.repeat(2, 1, 1, 1) + (1 - signal).sqrt() * noise
     labels = torch.full_like(t, ditlab.class_names(wider).index("fox"))
 
