@@ -67,7 +67,7 @@ def test_bad_edits(tiny, start):
         ({"start": start[..., :3]}, "must have the shape"),
         ({"start": start * torch.nan}, "NaN"),
         ({"start": start, "mask": mask[:3]}, "like the latents"),
-        ({"start": start, "mask": 255 * mask}, "Divide"),
+        ({"start": start, "mask": 300 * mask}, "from 0 to 255"),
         ({"start": start, "mask": "mask.png"}, "PIL image"),
         ({"start": start, "mask": Image.new("RGBA", mask.shape)}, "transparent"),
         ({"seed": [1]}, "one for each"),

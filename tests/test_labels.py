@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ditlab
-from ditlab.dit import _inputs
+from ditlab.dit import _labels
 from ditlab.training import new_dit
 
 
@@ -94,8 +94,8 @@ def test_an_exact_name_always_wins():
 
 
 def test_looking_up_costs_labels_plus_classes(monkeypatch):
-    names, calls, tidy = [f"class {n}" for n in range(200)], [], _inputs._tidy
-    monkeypatch.setattr(_inputs, "_tidy", lambda name: calls.append(name) or tidy(name))
+    names, calls, tidy = [f"class {n}" for n in range(200)], [], _labels._tidy
+    monkeypatch.setattr(_labels, "_tidy", lambda name: calls.append(name) or tidy(name))
     assert ditlab.class_ids(model_with(names), [one.upper() for one in names]) == [*range(200)]
     assert len(calls) <= 3 * 200
 

@@ -177,8 +177,10 @@ def test_errors_spell_keys_as_the_file_does(tmp_path, prefix, key, fault):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"model": "SiT-S/2"}, "model='SiT-S/2'"),
-        ({"path_type": "Linear", "prediction": "velocity"}, "prediction='velocity'"),
+        ({"model": "SiT-S/2", "path_type": "GVP"}, "path_type='GVP'"),
+        ({"path_type": "Linear", "prediction": "noise"}, "prediction='noise'"),
+        ({"path_type": "linear", "prediction": "v"}, "prediction='v'"),  # time runs the other way
+        ({"model": "DiT-S/2", "prediction": "velocity"}, "prediction='velocity'"),
         ({"noise_schedule": "squaredcos_cap_v2"}, "noise_schedule="),
         ({"num_classes": 11}, "no null label"),
         ({"class_dropout_prob": 0.0}, "no null label"),

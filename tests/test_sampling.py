@@ -7,7 +7,7 @@ import torch
 from diffusers import DiTPipeline, DPMSolverMultistepScheduler
 
 import ditlab
-from ditlab.dit._inputs import timesteps
+from ditlab.diffusion import official_timesteps as timesteps
 from ditlab.training import new_dit
 from support import EXPECTED, TINY, assert_near, random_vae, stock_tiny
 
@@ -141,7 +141,7 @@ def test_nan_is_an_error(tiny):
     [
         ("steps", [1, 0, -5, 1001, 2.5, "50", None, True], "steps must be .* from 2 to 1000"),
         ("cfg_scale", [float("nan"), float("inf"), "4", None], "cfg_scale.* finite"),
-        ("sampler", ["euler", None], "Unknown sampler.*'ddim'"),
+        ("sampler", ["unipc", None], "Unknown sampler.*'ddim'"),
         ("seed", [1.5, None, 2**64], "seed must be"),
         ("batch_size", [0, 1.5], "batch_size must be"),
         ("guided_channels", [5, -1], "guided_channels must be"),

@@ -91,6 +91,7 @@ def test_nan_is_an_error_and_not_a_black_picture():
 def test_wrong_shapes():
     with pytest.raises(ValueError, match=r"\(n, 4, h, w\)"):
         ditlab.decode(random_vae(), torch.zeros(1, 8, 2, 2))
-    for pictures in ([], [Image.new("L", (8, 8))], [Image.new("RGB", (9, 8))]):
-        with pytest.raises(ValueError, match="RGB pictures of one size"):
+    for sizes in ([(8, 8), (16, 16)], [(9, 8)]):
+        pictures = [Image.new("RGB", size) for size in sizes]
+        with pytest.raises(ValueError, match="one size, with sides that are multiples of 8"):
             ditlab.encode(random_vae(), pictures)

@@ -1,5 +1,6 @@
 from ditlab import datasets as datasets
 from ditlab import deploy as deploy
+from ditlab import diffusion as diffusion
 from ditlab import fast as fast
 from ditlab import flux as flux
 from ditlab import jaxport as jaxport
@@ -12,12 +13,13 @@ from ditlab.common._files import atomic as atomic
 from ditlab.common._files import cache_path as cache_path
 from ditlab.common._files import data_path as data_path
 from ditlab.common._files import output_path as output_path
-from ditlab.common._grid import make_grid as make_grid
-from ditlab.common._grid import show_grid as show_grid
+from ditlab.common._images import to_pictures as to_pictures
 from ditlab.common._install import require as require
 from ditlab.common._output import assert_claim as assert_claim
+from ditlab.common._output import make_grid as make_grid
 from ditlab.common._output import show_controls as show_controls
 from ditlab.common._output import show_diagram as show_diagram
+from ditlab.common._output import show_grid as show_grid
 from ditlab.common._timing import Timing as Timing
 from ditlab.common._timing import measure as measure
 from ditlab.common._timing import measure_all as measure_all
@@ -26,13 +28,15 @@ from ditlab.dit._labels import class_names as class_names
 from ditlab.dit._load import load_dit as load_dit
 from ditlab.dit._load import save_dit as save_dit
 from ditlab.dit._model import official_state_dict as official_state_dict
+from ditlab.dit._model import prediction_of as prediction_of
+from ditlab.dit._sample import alpha_bars as alpha_bars
 from ditlab.dit._sample import sample_latents as sample_latents
 from ditlab.dit._sample import sample_steps as sample_steps
-from ditlab.dit._schedule import alpha_bars as alpha_bars
 from ditlab.flux._load import load_flux as load_flux
 from ditlab.specs import get_profile as get_profile
 from ditlab.vae import decode as decode
 from ditlab.vae import encode as encode
 from ditlab.vae import load_vae as load_vae
+from ditlab.vae import to_pixels as to_pixels
 
 __all__: list[str]

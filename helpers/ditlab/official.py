@@ -69,7 +69,7 @@ def _import_as(name: str, file: Path) -> ModuleType:
 def _clone_into(folder: Path, source: str) -> None:
     address = os.path.expanduser(source)  # noqa: PTH111 - Path would spoil a URL's slashes
     try:
-        with atomic(folder) as draft:
+        with atomic(folder, exist_ok=True) as draft:
             _git("clone", "--quiet", "--no-checkout", "--no-hardlinks", "--", address, draft)
             _git("-C", draft, "checkout", "--quiet", "--detach", COMMIT)
     except OSError as error:

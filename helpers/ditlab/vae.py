@@ -1,6 +1,4 @@
-"""The VAE, which turns pictures into latents and back."""
-
-from collections.abc import Sequence
+"""Turn pictures into what a DiT works on, and back: a VAE's latents, or plain pixels."""
 
 import numpy as np
 import torch
@@ -10,9 +8,9 @@ from PIL import Image
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike
 from ditlab.common._hub import hub_model, locate
-from ditlab.common._model_folder import CONFIG, from_pretrained, model_folder
+from ditlab.common._images import Pictures, read_pictures, to_pictures
 from ditlab.common._output import progress_bar
-from ditlab.common._weights import read_json
+from ditlab.common._weights import CONFIG, from_pretrained, model_folder, read_json
 from ditlab.specs import SOURCES
 
 # The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
@@ -63,7 +61,8 @@ def decode(vae: VAE, latents: torch.Tensor, *, progress: bool = True) -> list[Im
     if latents.ndim != 4 or latents.shape[1] != channels:
         raise ValueError(
             f"This VAE decodes latents of shape (n, {channels}, h, w), not "
-            f"{tuple(latents.shape)}. Pass what sample_latents returned."
+            f"{tuple(latents.shape)}. Pass what sample_latents returned. A pixel DiT needs no "
+            "VAE: its samples go through ditlab.to_pictures."
         )
     if not latents.isfinite().all():
         raise ValueError("The latents hold NaN or infinity. Sample them again, in float32.")
@@ -73,38 +72,52 @@ def decode(vae: VAE, latents: torch.Tensor, *, progress: bool = True) -> list[Im
         for start in range(0, len(latents), count):
             chunk = latents[start : start + count].float() / vae.config.scaling_factor
             chunk = (chunk + (vae.config.shift_factor or 0)).to(vae.device, vae.dtype)
-            pixels = _finite(vae.decode(chunk).sample)
-            levels = ((pixels + 1) * 127.5).round().clamp(0, 255).byte()
-            pictures += [Image.fromarray(one.movedim(0, -1).numpy()) for one in levels]
+            pictures += to_pictures(_finite(vae.decode(chunk).sample))
             bar.update(len(chunk))
     return pictures
 
 
 @torch.no_grad()
-def encode(vae: VAE, pictures: Sequence[Image.Image], *, progress: bool = True) -> torch.Tensor:
-    """Return float32 latents (n, 4, h / 8, w / 8) of RGB pictures of one size, on the CPU.
+def encode(vae: VAE, pictures: Pictures, *, progress: bool = True) -> torch.Tensor:
+    """Return float32 latents (n, 4, h / 8, w / 8) of pictures of one size, on the CPU.
 
-    They are the means of the VAE's posterior, scaled as a DiT expects.
+    They are the means of the VAE's posterior, scaled as a DiT expects. The pictures are PIL
+    images, arrays or tensors.
     """
-    kinds = {(picture.mode, picture.size) for picture in pictures}
-    mode, (width, height) = min(kinds, default=("", (0, 0)))
-    if len(kinds) != 1 or mode != "RGB" or width % _stride(vae) or height % _stride(vae):
-        raise ValueError(
-            f"encode needs RGB pictures of one size, with sides that are multiples of "
-            f"{_stride(vae)}, not {sorted(kinds)[:4]}. ditlab.training.read_folder makes them."
-        )
-    count = _pictures_per_call(width * height)
-    latents = []
-    with progress_bar("Encoding", len(pictures), progress) as bar:
-        for start in range(0, len(pictures), count):
-            levels = np.stack([np.asarray(one) for one in pictures[start : start + count]])
-            pixels = torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1  # (n, 3, h, w)
+    images = _of_one_size(pictures, _stride(vae))
+    count, latents = _pictures_per_call(images[0].width * images[0].height), []
+    with progress_bar("Encoding", len(images), progress) as bar:
+        for start in range(0, len(images), count):
+            pixels = to_pixels(images[start : start + count])
             encoded = vae.encode(pixels.to(vae.device, vae.dtype))
             latents.append(_finite(encoded.latents if "latents" in encoded else encoded[0].mean))
             bar.update(len(pixels))
-    return (
-        (torch.cat(latents) - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
-    ).contiguous()
+    centred = torch.cat(latents) - (vae.config.shift_factor or 0)
+    return (centred * vae.config.scaling_factor).contiguous()
+
+
+def to_pixels(pictures: Pictures, channels: int = 3) -> torch.Tensor:
+    """Return pictures of one size as float32 (n, channels, h, w) from -1 to 1.
+
+    That is what a pixel DiT has in place of latents. `channels` is 1 for grey, or 3 for RGB.
+    """
+    if channels not in (1, 3):
+        raise ValueError(f"channels must be 1, for grey, or 3, for RGB, not {channels!r}.")
+    mode = "L" if channels == 1 else "RGB"
+    levels = np.stack([np.atleast_3d(image.convert(mode)) for image in _of_one_size(pictures, 1)])
+    return torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1
+
+
+def _of_one_size(pictures: Pictures, stride: int) -> list[Image.Image]:
+    images = read_pictures(pictures)
+    sizes = sorted({image.size for image in images})
+    if len(sizes) > 1 or any(side % stride for side in sizes[0]):
+        sides = f", with sides that are multiples of {stride}" if stride > 1 else ""
+        raise ValueError(
+            f"The pictures must be of one size{sides}, not {sizes[:4]}. "
+            "ditlab.training.read_folder crops and resizes them."
+        )
+    return images
 
 
 def _stride(vae: VAE) -> int:

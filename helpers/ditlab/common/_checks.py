@@ -1,6 +1,7 @@
-"""Checks on numeric arguments, so that all of them fail in the same words."""
+"""Checks on arguments, so that all of them fail in the same words."""
 
 import math
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
@@ -15,7 +16,7 @@ def finite_number(name: str, value: Any, low: float = -math.inf, high: float = m
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
     if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
+        raise ValueError(f"{name} must be a number {_range(low, high)}, not {value!r}.")
     return float(value)
 
 
@@ -23,8 +24,15 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
     value = _plain(value)
     is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
     if not is_whole or not low <= value <= high:
-        raise ValueError(f"{name} must be a whole number {_span(low, high)}, not {value!r}.")
+        raise ValueError(f"{name} must be a whole number {_range(low, high)}, not {value!r}.")
     return int(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return the choice that `value` spells, in whatever case."""
+    if (choice := str(value).strip().lower()) not in choices:
+        raise ValueError(f"Unknown {name} {value!r}. Choose from {list(choices)}.")
+    return choice
 
 
 def seed_number(value: Any) -> int:
@@ -38,8 +46,8 @@ def seed_numbers(value: Any, count: int) -> list[int]:
         return [seed_number(value)]
     if len(value) != count:
         raise ValueError(f"Pass one seed, or one for each of {count} pictures, not {len(value)}.")
-    return [seed_number(one) for one in value]
+    return [seed_number(seed) for seed in value]
 
 
-def _span(low: float, high: float) -> str:
+def _range(low: float, high: float) -> str:
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

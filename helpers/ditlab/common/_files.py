@@ -65,10 +65,12 @@ def locked(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(target: PathLike) -> Iterator[Path]:
+def atomic(target: PathLike, *, exist_ok: bool = False) -> Iterator[Path]:
     """Yield a scratch path; the file or new folder made there becomes `target` in one rename.
 
-    If `target` is a link, what it points to is replaced.
+    A file is replaced, or what it points to if it is a link. A folder with something in it never
+    is: the new one is kept beside it, and FileExistsError says where. With `exist_ok` the new one
+    is dropped instead, which suits a cache that two processes may fill at once.
     """
     target = Path(target).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -82,9 +84,14 @@ def atomic(target: PathLike) -> Iterator[Path]:
                 os.fsync(file.fileno())
         try:
             draft.replace(target)
-        except OSError:
-            # Another process may have finished the same folder first.
+        except OSError as error:
             if not (draft.is_dir() and target.is_dir()):
                 raise
+            if not exist_ok:
+                kept = draft.rename(f"{target}-new-{scratch.name.removeprefix(PARTIAL)}")
+                raise FileExistsError(
+                    f"The folder {target} is there already, so the new one is in {kept}. "
+                    "Delete the one that you do not want."
+                ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

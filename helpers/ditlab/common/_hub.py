@@ -12,7 +12,8 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from ditlab.common._files import PathLike
-from ditlab.common._model_folder import (
+from ditlab.common._output import TextBar, wants_progress
+from ditlab.common._weights import (
     CONFIG,
     PIPELINE_INDEX,
     SCHEDULER_CONFIG,
@@ -21,7 +22,6 @@ from ditlab.common._model_folder import (
     weight_files,
     weight_names,
 )
-from ditlab.common._output import TextBar, wants_progress
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".gguf")
 _TIMEOUT_SECONDS = 15

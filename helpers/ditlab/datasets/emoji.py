@@ -85,7 +85,7 @@ def emoji_folder(classes: Sequence[str] = CLASS_NAMES, per_class: int = MINI_PER
     key = hashlib.sha256(repr((names, per_class)).encode() + Path(__file__).read_bytes())
     folder = cache_path(f"emoji-{key.hexdigest()[:12]}")
     if not folder.is_dir():
-        with atomic(folder) as draft:
+        with atomic(folder, exist_ok=True) as draft:
             for name in names:
                 (draft / name).mkdir(parents=True)
                 for index in range(per_class):

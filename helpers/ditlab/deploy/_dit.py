@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ditlab.common._checks import finite_number, whole_number
+from ditlab import diffusion
 from ditlab.deploy._functions import Functions
 from ditlab.deploy._noise import Noise
-from ditlab.deploy._solvers import denoise, visited_by
-from ditlab.dit._inputs import guided_timesteps, label_numbers, sampler_name
+from ditlab.dit._labels import label_numbers
 from ditlab.flux._inputs import to_pictures
 
 
@@ -38,24 +37,28 @@ class DiTModel:
     ) -> list[Image.Image]:
         """Return a picture for each label. The arguments are those of `ditlab.sample_latents`."""
         wanted = np.array(label_numbers(labels, self.class_names))
-        sampler, channels = sampler_name(sampler), self._latent_shape[0]
-        scale = finite_number("cfg_scale, the guidance scale,", cfg_scale)
-        guided = whole_number("guided_channels", guided_channels, 0, channels)
-        scales = np.where(np.arange(channels) < guided, scale, 1.0)
-        visited = visited_by(sampler, steps)
-        with_guidance = guided_timesteps(visited, scale, guidance_interval)
+        channels, levels = self._latent_shape[0], diffusion.schedule("noise", sampler, steps)
+        scales = diffusion.channel_scales(cfg_scale, guided_channels, channels)
+        guided = diffusion.guided_levels(levels, cfg_scale, guidance_interval)
+        noise = Noise(seed, (len(wanted), *self._latent_shape))
 
-        def predict(latents: np.ndarray, t: int) -> np.ndarray:
-            now = scales if t in with_guidance else np.ones(channels)
+        def predict(latents: np.ndarray, level: diffusion.Level) -> np.ndarray:
+            now = scales if level in guided else np.ones(channels)
             outputs = [
-                self._functions["predict"](one, np.array([t]), label, now)
-                for one, label in zip(latents[:, None], wanted[:, None], strict=True)
+                self._functions["predict"](x, np.array([level.time]), label, now)
+                for x, label in zip(latents[:, None], wanted[:, None], strict=True)
             ]
             return np.concatenate(outputs)
 
-        latents = denoise(
-            predict, sampler, visited, Noise(seed, (len(wanted), *self._latent_shape))
+        def draw_noise() -> np.ndarray:  # the official code draws for a doubled batch
+            return [noise.draw(), noise.draw()][0]
+
+        *_, (_, latents, _) = diffusion.sample(
+            predict,
+            noise.draw(),
+            levels,
+            prediction="noise",
+            sampler=sampler,
+            draw_noise=draw_noise,
         )
-        if not np.isfinite(latents).all():
-            raise ValueError("The latents turned to NaN or infinity. Lower cfg_scale.")
         return to_pictures(np.concatenate([*map(self._functions["decode"], latents[:, None])]))

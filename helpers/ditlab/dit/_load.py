@@ -1,8 +1,10 @@
 """Load a DiT from any of the formats in which people keep one, and save one."""
 
+import argparse
 import functools
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,24 +15,50 @@ import torch
 from diffusers import DiTTransformer2DModel
 from safetensors.torch import save
 
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import one_of, whole_number
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike, atomic
 from ditlab.common._hub import hub_model, locate
-from ditlab.common._model_folder import (
+from ditlab.common._weights import (
     CONFIG,
+    FORMAT_KEY,
     PIPELINE_INDEX,
     SCHEDULER_CONFIG,
     model_folder,
+    read_file,
+    read_json,
     weight_files,
     weight_names,
 )
-from ditlab.common._weights import FORMAT_KEY, read_file, read_json
-from ditlab.dit._keys import Weights, count_blocks, official_spelling, to_diffusers, unwrapped
-from ditlab.dit._labels import class_names
-from ditlab.dit._model import CLASS_NAMES_KEY, empty_dit, fill, official_state_dict
-from ditlab.dit._origin import arguments_in, check_null_label, check_objective
+from ditlab.diffusion import BETA_END, BETA_START, PREDICTIONS, TRAIN_STEPS
+from ditlab.dit._labels import CLASS_NAMES_KEY, class_names
+from ditlab.dit._model import (
+    PREDICTION_KEY,
+    Weights,
+    count_blocks,
+    empty_dit,
+    fill,
+    official_spelling,
+    official_state_dict,
+    prediction_of,
+    to_diffusers,
+    unwrapped,
+)
 from ditlab.specs import DIT_HEADS_BY_WIDTH, SOURCES, DiTSizes
+
+# Settings, as the training scripts, their forks or diffusers' schedulers name them.
+_AS_IN_SIT = {"path_type": "Linear", "prediction": "velocity"}
+_AS_IN_DIT = {
+    "prediction": "noise",
+    "prediction_type": "epsilon",
+    "predict_xstart": False,
+    "noise_schedule": "linear",
+    "beta_schedule": "linear",
+    "beta_start": BETA_START,
+    "beta_end": BETA_END,
+    "diffusion_steps": TRAIN_STEPS,
+    "num_train_timesteps": TRAIN_STEPS,
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,7 @@ class _Stored:
     num_heads: int | None
     class_names: Mapping[str, str] | list[str] | None
     positions: torch.Tensor | None
+    prediction: str | None
     spell: Callable[[str], str] = str  # a key of `weights`, as the source writes it
 
 
@@ -49,6 +78,7 @@ def load_dit(
     source: PathLike = "mini",
     *,
     num_heads: int | None = None,
+    prediction: str | None = None,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> DiTTransformer2DModel:
@@ -57,6 +87,8 @@ def load_dit(
     Args:
         source: "mini", "xl-256", "xl-512", a Hub id, a diffusers folder or a checkpoint file.
         num_heads: needed only where the source does not say, and the width is not a standard one.
+        prediction: "noise" or "velocity". By default what the source says, and else "noise".
+            SiT's bare weights need "velocity".
         device: by default `pick_device`'s.
         dtype: by default float32, whatever the file holds.
     """
@@ -72,7 +104,8 @@ def load_dit(
     else:
         stored = _read_checkpoint(path)
     sizes = _sizes(stored, num_heads, path)
-    model = empty_dit(sizes, _names(stored.class_names, sizes.num_classes))
+    names = _names(stored.class_names, sizes.num_classes)
+    model = empty_dit(sizes, names, _prediction(prediction, stored.prediction, path))
     _check_fit(model, stored, path)
     _use_positions(model, stored.positions, path)
     return fill(model, stored.weights, device, dtype)
@@ -81,12 +114,20 @@ def load_dit(
 def save_dit(
     model: DiTTransformer2DModel, path: PathLike, dtype: torch.dtype | None = None
 ) -> None:
-    """Write one .safetensors file with the official keys, the head count and the class names."""
+    """Write one .safetensors file with the official keys, and what `load_dit` needs besides."""
     weights = official_state_dict(model)
     # The position table stays exact, because the official code reads it from the file.
     weights |= {key: value.to(dtype) for key, value in weights.items() if key != "pos_embed"}
     heads, names = model.config.num_attention_heads, class_names(model)
-    notes = {FORMAT_KEY: 1, "num_heads": heads, "class_names": names}
+    prediction = prediction_of(model)
+    # A release that knows only noise models refuses format 3, and still opens the others.
+    version = 3 if prediction == "velocity" else 1
+    notes = {
+        FORMAT_KEY: version,
+        "num_heads": heads,
+        "class_names": names,
+        "prediction": prediction,
+    }
     with atomic(path) as draft:
         draft.write_bytes(save(weights, {"format": "pt", "ditlab": json.dumps(notes)}))
 
@@ -112,7 +153,7 @@ def _read_checkpoint(path: Path) -> _Stored:
     content = read_file(path)
     as_written = _tensors(content, path)
     weights = {unwrapped(key): tensor for key, tensor in as_written.items()}
-    check_objective(arguments := arguments_in(content), path)
+    prediction = _stated_prediction(arguments := _arguments_in(content), path)
     if "pos_embed.proj.weight" in weights and "proj_out_1.weight" in weights:
         raise ValueError(
             f"{path} holds diffusers weights, which do not reveal the picture size. "
@@ -122,13 +163,14 @@ def _read_checkpoint(path: Path) -> _Stored:
     if positions is None or patches is None or positions.ndim != 3 or patches.ndim != 4:
         raise _not_a_dit(path, f"it lacks pos_embed or x_embedder, and has {list(weights)[:3]}")
     if (table := weights.get("y_embedder.embedding_table.weight")) is not None and table.ndim:
-        check_null_label(arguments, len(table), path)
+        _check_null_label(arguments, len(table), path)
     return _Stored(
         weights=to_diffusers(weights),
         latent_size=math.isqrt(positions.shape[1]) * patches.shape[-1],
         num_heads=content.get("num_heads"),
         class_names=content.get("class_names"),
         positions=positions,
+        prediction=content.get("prediction", prediction),
         spell=functools.partial(official_spelling, file_keys=[*as_written]),
     )
 
@@ -145,7 +187,7 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
     if folder.absolute().name == "transformer" and index.is_file():
         names = read_json(index).get("id2label") or names
         if (schedule := index.parent / SCHEDULER_CONFIG).is_file():
-            check_objective(read_json(schedule), schedule)
+            _stated_prediction(read_json(schedule), schedule)
     weights: Weights = {}
     for file in files:
         weights |= {unwrapped(k): v for k, v in _tensors(read_file(file), file).items()}
@@ -155,6 +197,7 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
         num_heads=config.get("num_attention_heads", 16),
         class_names=names,
         positions=weights.pop("pos_embed.pos_embed", None),
+        prediction=config.get(PREDICTION_KEY),
     )
 
 
@@ -195,6 +238,20 @@ def _heads(width: int, asked: int | None, stated: int | None, path: Path) -> int
     return heads
 
 
+def _prediction(asked: str | None, stated: str | None, path: Path) -> str:
+    if asked is not None:
+        asked = one_of("prediction", asked, PREDICTIONS)
+        if stated not in (None, asked):
+            raise ValueError(f"{path} predicts {stated}, not {asked}. Leave prediction out.")
+    elif stated is None and re.search(r"(?<![A-Za-z])(?i:sit)(?![a-z])", path.name):
+        warnings.warn(
+            f"{path.name} is named like SiT's weights, and does not say what it predicts. It is "
+            'taken to predict noise. If it is a SiT, pass prediction="velocity".',
+            stacklevel=3,
+        )
+    return asked or stated or "noise"
+
+
 def _names(names: Mapping[str, str] | list[str] | None, count: int) -> list[str] | None:
     if isinstance(names, Mapping):
         return [names.get(str(number), str(number)) for number in range(count)]
@@ -229,3 +286,47 @@ def _use_positions(model: DiTTransformer2DModel, table: torch.Tensor | None, pat
     if (table.float() - usual).abs().max() > 0.005:  # more than rounding to bfloat16
         usual.copy_(table)
         model.pos_embed.register_buffer("pos_embed", usual)  # now save_pretrained keeps it
+
+
+def _arguments_in(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the command line or the recipe that a training checkpoint holds, if any."""
+    found = [content.get(key) for key in ("args", "recipe")]
+    found = [vars(part) if isinstance(part, argparse.Namespace) else part for part in found]
+    return {k: v for part in found if isinstance(part, Mapping) for k, v in part.items()}
+
+
+def _stated_prediction(arguments: Mapping[str, Any], path: Path) -> str | None:
+    """Return what a source's own arguments say that it predicts. Refuse any other schedule."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    is_sit = "path_type" in given or str(given.get("model")).lower().startswith("sit")
+    usual = _AS_IN_SIT if is_sit else _AS_IN_DIT
+    if odd := [f"{k}={v!r}" for k, v in given.items() if k in usual and not _same(v, usual[k])]:
+        raise ValueError(
+            f"{path} says {', '.join(odd)}. ditlab samples models that predict noise on DiT's "
+            "schedule, or velocity on SiT's linear path, and would draw nonsense from this one. "
+            "Use the code that trained it."
+        )
+    return "velocity" if is_sit else "noise" if given.keys() & {"model", *usual} else None
+
+
+def _check_null_label(arguments: Mapping[str, Any], rows: int, path: Path) -> None:
+    """`rows` is the length of the label table, whose last row is taken as the null label."""
+    dropout = [arguments.get(key) for key in ("class_dropout_prob", "cfg_prob", "label_dropout")]
+    classes = arguments.get("num_classes")
+    if classes == rows or (classes is None and 0 in dropout[:2]):
+        raise ValueError(
+            f"{path} has no null label: by its own arguments, all {rows} rows of its label table "
+            "are classes. To load it, add a row of zeros to y_embedder.embedding_table.weight, "
+            "save the weights alone, and sample with cfg_scale=1."
+        )
+    if 0 in dropout:
+        warnings.warn(
+            f"{path.name} was trained without label dropout, so its null label means nothing. "
+            "Sample it with cfg_scale=1.",
+            stacklevel=4,
+        )
+
+
+def _same(value: Any, usual: Any) -> bool:
+    are_floats = isinstance(value, float) and isinstance(usual, float)
+    return math.isclose(value, usual, rel_tol=1e-6) if are_floats else value == usual

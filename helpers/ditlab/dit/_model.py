@@ -1,5 +1,6 @@
-"""Build diffusers' DiT so that it computes what the official model computes."""
+"""Build diffusers' DiT so that it computes what the official one does, and translate their keys."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,15 +10,25 @@ from accelerate import init_empty_weights
 from diffusers import DiTTransformer2DModel
 from diffusers.models.attention import FeedForward
 
-from ditlab.dit._keys import Weights, embedders_are_equal, to_official, unwrapped
+from ditlab.common._checks import one_of
+from ditlab.diffusion import PREDICTIONS
+from ditlab.dit._labels import CLASS_NAMES_KEY
 from ditlab.specs import DiTSizes
 
-# diffusers saves config entries that start with "_", and loads them without a warning.
-CLASS_NAMES_KEY = "_ditlab_class_names"
+type Weights = dict[str, torch.Tensor]
+
+PREDICTION_KEY = "_ditlab_prediction"  # in the config, which save_pretrained keeps
 _NORM_EPS = 1e-6  # diffusers 0.43 defaults to 1e-5
 
 
-def empty_dit(sizes: DiTSizes, class_names: Sequence[str] | None) -> DiTTransformer2DModel:
+def prediction_of(model: DiTTransformer2DModel) -> str:
+    """Return what a DiT predicts: "noise", as the paper's does, or "velocity", as SiT does."""
+    return model.config.get(PREDICTION_KEY, "noise")
+
+
+def empty_dit(
+    sizes: DiTSizes, class_names: Sequence[str] | None, prediction: str = "noise"
+) -> DiTTransformer2DModel:
     """Return a DiT whose parameters are on the meta device. It draws no random numbers."""
     if sizes.num_heads < 1 or sizes.width % sizes.num_heads:
         fitting = [n for n in range(1, 33) if sizes.width % n == 0]
@@ -44,6 +55,8 @@ def empty_dit(sizes: DiTSizes, class_names: Sequence[str] | None) -> DiTTransfor
     _use_official_settings(model)
     if class_names is not None:
         model.register_to_config(**{CLASS_NAMES_KEY: list(class_names)})
+    if one_of("prediction", prediction, PREDICTIONS) == "velocity":
+        model.register_to_config(**{PREDICTION_KEY: "velocity"})
     return model
 
 
@@ -114,3 +127,104 @@ def official_state_dict(model: DiTTransformer2DModel) -> Weights:
     named = model.named_parameters(remove_duplicate=False)
     weights = to_official({unwrapped(name): parameter for name, parameter in named})
     return {"pos_embed": model.pos_embed.pos_embed.to("cpu", model.dtype, copy=True), **weights}
+
+
+_EMBEDDER = "transformer_blocks.0.norm1.emb."
+# Official prefix: diffusers prefix.
+_OUTSIDE_BLOCKS = {
+    "x_embedder.proj.": "pos_embed.proj.",
+    "t_embedder.mlp.0.": _EMBEDDER + "timestep_embedder.linear_1.",
+    "t_embedder.mlp.2.": _EMBEDDER + "timestep_embedder.linear_2.",
+    "y_embedder.embedding_table.": _EMBEDDER + "class_embedder.embedding_table.",
+    "final_layer.adaLN_modulation.1.": "proj_out_1.",
+    "final_layer.linear.": "proj_out_2.",
+}
+# The official code computes query, key and value with one matrix, where diffusers has three.
+_INSIDE_BLOCKS = {
+    "attn.qkv.": ("attn1.to_q.", "attn1.to_k.", "attn1.to_v."),
+    "attn.proj.": ("attn1.to_out.0.",),
+    "mlp.fc1.": ("ff.net.0.proj.",),
+    "mlp.fc2.": ("ff.net.2.",),
+    "adaLN_modulation.1.": ("norm1.linear.",),
+}
+
+
+def unwrapped(key: str) -> str:
+    """Drop what DDP, torch.compile and activation checkpointing add to a key."""
+    wrappers = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join(part for part in key.split(".") if part not in wrappers)
+
+
+def count_blocks(weights: Weights) -> int:
+    """Count the transformer blocks in either layout."""
+    matches = (re.match(r"(?:transformer_)?blocks\.(\d+)\.", key) for key in weights)
+    return len({match[1] for match in matches if match})
+
+
+def _key_pairs(depth: int) -> dict[str, tuple[str, ...]]:
+    """Map each official key to the diffusers keys that share its rows."""
+    prefixes: dict[str, tuple[str, ...]] = {old: (new,) for old, new in _OUTSIDE_BLOCKS.items()}
+    for i in range(depth):
+        for old, parts in _INSIDE_BLOCKS.items():
+            prefixes[f"blocks.{i}.{old}"] = tuple(f"transformer_blocks.{i}.{p}" for p in parts)
+    return {
+        old + kind: tuple(part + kind for part in parts)
+        for old, parts in prefixes.items()
+        for kind in ("weight", "bias")
+        if old + kind != "y_embedder.embedding_table.bias"
+    }
+
+
+def to_diffusers(official: Weights) -> Weights:
+    """Rename official weights without copying them. Unknown keys keep their names."""
+    depth = count_blocks(official)
+    pairs = _key_pairs(depth)
+    weights: Weights = {}
+    for key, tensor in official.items():
+        names = pairs.get(key, (key,))
+        parts = tensor.tensor_split(len(names)) if len(names) > 1 else (tensor,)
+        weights.update(zip(names, parts, strict=True))
+    for key in [key for key in weights if key.startswith(_EMBEDDER)]:
+        for i in range(1, depth):
+            weights[key.replace(".0.", f".{i}.", 1)] = weights[key]
+    return weights
+
+
+def official_spelling(key: str, file_keys: list[str]) -> str:
+    """Return a diffusers key as an official file with these keys has it, or would have it."""
+    written = {unwrapped(one): one for one in file_keys}
+    key = re.sub(r"^transformer_blocks\.\d+\.norm1\.emb\.", _EMBEDDER, key)
+    block = re.match(r"transformer_blocks\.(\d+)\.", key)
+    pairs = _key_pairs(int(block[1]) + 1 if block else 0)
+    official = next((old for old, parts in pairs.items() if key in parts), key)
+    return written.get(official, written["pos_embed"].removesuffix("pos_embed") + official)
+
+
+def embedders_are_equal(weights: Weights) -> bool:
+    """Say whether all blocks of diffusers weights hold the same time and label embedders."""
+    return all(
+        torch.equal(tensor, weights[key.replace(".0.", f".{i}.", 1)])
+        for key, tensor in weights.items()
+        if key.startswith(_EMBEDDER)
+        for i in range(1, count_blocks(weights))
+    )
+
+
+def to_official(weights: Weights) -> Weights:
+    """Rename diffusers weights, into new CPU tensors. The result lacks the fixed `pos_embed`."""
+    pairs = _key_pairs(count_blocks(weights))
+    expected = to_diffusers({key: torch.empty(3) for key in pairs}).keys()
+    if odd := weights.keys() - expected or expected - weights.keys():
+        raise ValueError(
+            f"This DiT does not fit the official layout, at {min(odd)}. Merge any adapters and "
+            "remove any wrappers first, or use save_pretrained."
+        )
+    if not embedders_are_equal(weights):
+        raise ValueError(
+            "This DiT's blocks hold different time and label embedders, as after fine-tuning with "
+            "stock diffusers. The official layout has room for one only: use save_pretrained."
+        )
+    return {
+        key: torch.cat([weights[name].detach().cpu() for name in names])
+        for key, names in pairs.items()
+    }

@@ -1,7 +1,7 @@
 """A DiT rebuilt for inference."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, 
 
 from ditlab.common._compiler import compile_function, compile_options
 from ditlab.common._kernels import has_bf16, has_hooks, linear_layer, mark_dynamic
-from ditlab.dit._keys import embedders_are_equal
+from ditlab.dit._model import embedders_are_equal
 
 _GELU_FLOOR = -0.171
 _ROWS_AHEAD = 64  # pairs of timestep and label that are modulated at once: 50 MB for DiT-XL/2
@@ -127,8 +127,8 @@ class FastDiT(torch.nn.Module):
         each = [layer(conditions[i % len(conditions)]).float() for i, layer in layers]
         return [*each, self.ends[1](conditions[0])]
 
-    def _for_schedule(self, timesteps: Sequence[int], labels: torch.Tensor) -> Callable[..., Any]:
-        """Return a stand-in for one run of a sampler, which knows the steps to come.
+    def for_schedule(self, times: torch.Tensor, labels: torch.Tensor) -> Callable[..., Any]:
+        """The sampler's hook: return a stand-in for one run, which knows the times to come.
 
         adaLN has a third of the weights, and does not see the latents. So they are read from
         memory once for many steps, and not once for each.
@@ -137,17 +137,19 @@ class FastDiT(torch.nn.Module):
         ahead = _ROWS_AHEAD // len(distinct)
         if self._run_all is not FastDiT._predict or has_hooks(self) or ahead < 2:
             return self
-        ready: dict[int, list[torch.Tensor]] = {}
+        schedule = times.tolist()
+        ready: dict[float, list[torch.Tensor]] = {}
 
         def predict(x: torch.Tensor, timestep: torch.Tensor, class_labels: torch.Tensor) -> Any:
-            if (t := int(timestep[0])) not in ready:
-                coming = timesteps[timesteps.index(t) :][:ahead]
-                pairs = torch.cartesian_prod(distinct.new_tensor(coming), distinct)
-                parts = [one.split(len(distinct)) for one in self._modulate(*pairs.T)]
+            if (t := timestep[0].item()) not in ready:
+                coming = schedule[schedule.index(t) :][:ahead]
+                repeated = timestep.new_tensor(coming).repeat_interleave(len(distinct))
+                modulations = self._modulate(repeated, distinct.repeat(len(coming)))
+                parts = [layer.split(len(distinct)) for layer in modulations]
                 ready.clear()
                 ready.update(zip(coming, map(list, zip(*parts, strict=True)), strict=True))
             rows = torch.searchsorted(distinct, class_labels)
-            return Transformer2DModelOutput(self._denoise(x, [one[rows] for one in ready[t]]))
+            return Transformer2DModelOutput(self._denoise(x, [part[rows] for part in ready[t]]))
 
         return predict
 

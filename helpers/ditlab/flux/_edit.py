@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ditlab.common._checks import finite_number
-from ditlab.common._images import mask_levels, upright
+from ditlab.common._images import read_masks, upright
 from ditlab.flux._inputs import STEP
 from ditlab.flux._pipeline import Checked, check_pipeline, settings_of, tidy_progress
 
@@ -22,7 +22,9 @@ class _Editing(Checked):
         given["image"], size = _checked("image", given.get("image"), upright)
         if isinstance(self, diffusers.FluxInpaintPipeline):
             given["mask_image"], other = _checked(
-                "mask_image", given.get("mask_image"), mask_levels
+                "mask_image",
+                given.get("mask_image"),
+                lambda mask: Image.fromarray(np.uint8(255 * read_masks(mask)[0])),
             )
             if abs(size[0] * other[1] / (size[1] * other[0]) - 1) > 0.01:
                 raise ValueError(

@@ -12,10 +12,9 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, CLIPTextModel, T5EncoderModel
 
-from ditlab.common import _model_folder
+from ditlab.common import _weights
 from ditlab.common._hub import explained, model_files
-from ditlab.common._model_folder import CONFIG, PIPELINE_INDEX
-from ditlab.common._weights import read_json
+from ditlab.common._weights import CONFIG, PIPELINE_INDEX, read_json
 
 MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
@@ -46,7 +45,7 @@ def check_index(root: Path) -> None:
 
 def weight_files(root: Path, models: Sequence[str]) -> list[Path]:
     """Return these models' weight files, or raise FileNotFoundError if one is missing."""
-    return [file for name in models for file in _model_folder.weight_files(root / name)]
+    return [file for name in models for file in _weights.weight_files(root / name)]
 
 
 def count_parameters(root: Path) -> list[int]:
@@ -64,7 +63,7 @@ def empty_model(folder: Path) -> Any:
 
 def load_model(folder: Path, dtype: torch.dtype) -> Any:
     """The libraries only log weights that they drop or make up. Here that is an error."""
-    model, report = _model_folder.from_pretrained(_model_class(folder), folder, dtype)
+    model, report = _weights.from_pretrained(_model_class(folder), folder, dtype)
     if extra := [key for key in report["unexpected_keys"] if not key.startswith(_OTHER_HALVES)]:
         raise misfit(folder, f"also has {min(extra)}")
     if report["missing_keys"]:

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderM
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike, data_path
 from ditlab.common._hub import fetch, hub_model, locate
-from ditlab.common._model_folder import model_folder
+from ditlab.common._weights import model_folder
 from ditlab.flux import _files, _transformer
 from ditlab.flux._memory import Plan, plan
 from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress

@@ -32,7 +32,7 @@ def install_simulator() -> Path:
     library = simulator_path()
     if library.is_file():
         return library
-    with atomic(library.parent) as folder:
+    with atomic(library.parent, exist_ok=True) as folder:
         folder.mkdir()
         _download_ttsim(folder / _LIBRARY)
         ttnn = _install_ttnn(folder / PACKAGES)

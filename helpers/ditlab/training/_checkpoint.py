@@ -13,9 +13,8 @@ from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike, atomic, locked
 from ditlab.common._weights import FORMAT_KEY, FORMAT_VERSION, read_file
-from ditlab.dit._keys import to_diffusers
 from ditlab.dit._labels import class_names
-from ditlab.dit._model import official_state_dict
+from ditlab.dit._model import official_state_dict, to_diffusers
 from ditlab.training import _fingerprint
 from ditlab.training._run import Run
 

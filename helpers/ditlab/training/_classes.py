@@ -9,9 +9,7 @@ import torch
 from diffusers import DiTTransformer2DModel
 
 from ditlab.datasets._folder import names_behind
-from ditlab.dit._inputs import Names
-from ditlab.dit._labels import class_ids, class_names
-from ditlab.dit._model import CLASS_NAMES_KEY
+from ditlab.dit._labels import CLASS_NAMES_KEY, Names, class_ids, class_names
 
 
 def add_classes(model: DiTTransformer2DModel, names: str | Sequence[str]) -> DiTTransformer2DModel:

@@ -8,10 +8,9 @@ import torch
 from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike
-from ditlab.dit._inputs import TRAIN_STEPS
+from ditlab.diffusion import TRAIN_STEPS
 from ditlab.dit._labels import class_ids
-from ditlab.dit._sample import sample_latents
-from ditlab.dit._schedule import alpha_bars
+from ditlab.dit._sample import alpha_bars, sample_latents
 from ditlab.training._classes import training_labels
 from ditlab.training._loop import Trained, fit
 from ditlab.training._processes import own_rows

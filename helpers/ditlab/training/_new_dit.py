@@ -7,8 +7,7 @@ from diffusers import DiTTransformer2DModel
 
 from ditlab.common._checks import seed_number, whole_number
 from ditlab.common._devices import pick_device
-from ditlab.dit._keys import to_diffusers, to_official
-from ditlab.dit._model import empty_dit, fill
+from ditlab.dit._model import empty_dit, fill, to_diffusers, to_official
 from ditlab.specs import DiTSizes
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
-from ditlab.dit._keys import embedders_are_equal
+from ditlab.dit._model import embedders_are_equal
 from ditlab.tenstorrent.port._layers import (
     ADALN_ZERO,
     FeedForward,

@@ -1,0 +1,305 @@
+"""The mathematics of diffusion: schedules, predictions, guidance, solvers, and Flux's tokens.
+
+At every level of noise, a sample is a mix of data and Gaussian noise:
+
+    x = alpha * data + sigma * noise
+
+A schedule lists the levels. At each, the model's output gives a guess at both parts, and a solver
+uses the guess to move x to the next level. Nothing here imports torch: an `Array` is a torch,
+NumPy or JAX one, with the shape (n, channels, height, width) unless another is given.
+"""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ditlab.common._checks import finite_number, one_of, whole_number
+
+type Array = Any  # the three libraries share no type
+
+# Schedules
+
+PREDICTIONS = ("noise", "velocity")
+TRAIN_STEPS = 1000
+BETA_START, BETA_END = 1e-4, 0.02
+ALPHA_BARS = np.cumprod(1 - np.linspace(BETA_START, BETA_END, TRAIN_STEPS))
+"""DiT's schedule (Ho and others, 2020): alpha squared at each timestep, from almost 1 to 0."""
+
+
+class Level(NamedTuple):
+    """A level of noise.
+
+    Attributes:
+        timestep: from 999, the noisiest, down to 0, for both kinds of model.
+        time: what the model is told. None where it was never trained.
+    """
+
+    alpha: float
+    sigma: float
+    timestep: float
+    time: float | None
+
+
+CLEAN = Level(alpha=1.0, sigma=0.0, timestep=0, time=None)
+
+
+def alpha_sigma(prediction: str, time: Array) -> tuple[Array, Array]:
+    """Return the weights of data and noise at a model's own time, a number or a NumPy array.
+
+    A noise model has DiT's schedule, and its time is a timestep. A velocity model has SiT's
+    straight path (Ma and others, 2024), and its time runs from noise at 0 to data at 1.
+    """
+    if prediction == "velocity":
+        return time, 1 - time
+    return ALPHA_BARS[time] ** 0.5, (1 - ALPHA_BARS[time]) ** 0.5
+
+
+def official_timesteps(steps: int) -> list[int]:
+    """Return the timesteps that the official DiT sampler visits, from 999 down to 0."""
+    # A running sum, because i * stride rounds differently at 283 of the step counts.
+    strides = [0.0] + [(TRAIN_STEPS - 1) / (steps - 1)] * (steps - 1)
+    return [round(position) for position in itertools.accumulate(strides)][::-1]
+
+
+def schedule(prediction: str, sampler: str, steps: int) -> list[Level]:
+    """Return the `steps + 1` levels of a run, of which the last has no noise."""
+    sampler = one_of("sampler", sampler, SOLVERS)
+    steps = whole_number("steps", steps, 1 if prediction == "velocity" else 2, TRAIN_STEPS)
+    if prediction == "velocity":
+        times = np.linspace(0, 1, steps + 1).tolist()
+        return [Level(*alpha_sigma(prediction, t), round((1 - t) * 999, 6), t) for t in times]
+    timesteps = official_timesteps(steps)
+    if sampler == "dpm++" and steps < TRAIN_STEPS:  # diffusers' spacing, which stops short of 0
+        timesteps = np.linspace(0, 999, steps + 1).round().astype(int)[:0:-1].tolist()
+    weights = np.transpose(alpha_sigma(prediction, np.array(timesteps))).tolist()
+    return [Level(a, s, t, t) for (a, s), t in zip(weights, timesteps, strict=True)] + [CLEAN]
+
+
+# What a model predicts
+
+
+def noised(data: Array, noise: Array, alpha: Array, sigma: Array) -> Array:
+    """Return the sample at a level of noise. The weights are numbers, or arrays that broadcast."""
+    return alpha * data + sigma * noise
+
+
+def target(prediction: str, data: Array, noise: Array) -> Array:
+    """Return what a model should predict for a mix of this data and noise."""
+    return data - noise if prediction == "velocity" else noise
+
+
+class Guess(NamedTuple):
+    """The two parts of a sample, according to the model.
+
+    Attributes:
+        variance: for DDPM, from -1, the smallest sensible variance, to 1, the largest.
+    """
+
+    denoised: Array
+    noise: Array
+    variance: Array
+
+
+def interpret(prediction: str, x: Array, output: Array, level: Level) -> Guess:
+    """Solve for the data and the noise in x, given what the model returned for it."""
+    predicted, extra = output[:, : x.shape[1]], output[:, x.shape[1] :]
+    if prediction == "velocity":  # SiT never trains its extra channels
+        return Guess(x + level.sigma * predicted, x - level.alpha * predicted, -1)
+    variance = extra if extra.shape == x.shape else 1
+    return Guess((x - level.sigma * predicted) / level.alpha, predicted, variance)
+
+
+# Guidance
+
+
+def guide(conditional: Array, unconditional: Array, scale: Array) -> Array:
+    """Classifier-free guidance (Ho and Salimans, 2022). A scale of 1 leaves the output as it is."""
+    return conditional + (scale - 1) * (conditional - unconditional)
+
+
+def channel_scales(cfg_scale: float, guided_channels: int, channels: int) -> np.ndarray:
+    """Return a guidance scale for each channel. DiT and SiT guide three, or all of a picture's."""
+    scale = finite_number("cfg_scale, the guidance scale,", cfg_scale)
+    guided = whole_number("guided_channels", guided_channels, 0, max(channels, 3))
+    return np.where(np.arange(channels) < guided, scale, 1).astype(np.float32)
+
+
+def guided_levels(levels: Sequence[Level], cfg_scale: float, interval: Any) -> set[Level]:
+    """Return the levels with guidance: those in an interval (Kynkäänniemi and others, 2024)."""
+    try:
+        low, high = (0, TRAIN_STEPS - 1) if interval is None else interval
+    except (TypeError, ValueError):
+        raise ValueError(f"guidance_interval must be (low, high), not {interval!r}.") from None
+    if isinstance(high, float | np.floating) and 0 < high <= 1:
+        raise ValueError(
+            f"guidance_interval takes timesteps from 0 to 999, not fractions such as {interval!r}. "
+            "To guide the middle, pass (200, 800)."
+        )
+    low = whole_number("The low end of guidance_interval", low, 0, TRAIN_STEPS - 1)
+    high = whole_number("The high end of guidance_interval", high, low, TRAIN_STEPS - 1)
+    guided = {level for level in levels if cfg_scale != 1 and low <= level.timestep <= high}
+    visited = [f"{level.timestep:.0f}" for level in levels[:-1]]
+    if cfg_scale != 1 and visited and (high <= 1 or guided.isdisjoint(levels[:-1])):
+        warnings.warn(
+            f"guidance_interval={interval} leaves guidance off: it is in timesteps, and this run "
+            f"visits {', '.join(visited[:2])}, ... {visited[-1]}.",
+            stacklevel=3,
+        )
+    return guided
+
+
+# Solvers: each takes x from the level `step.now` to the level `step.after`
+
+
+class Step(NamedTuple):
+    """What a solver may use.
+
+    Attributes:
+        guess: the model's, for x at `now`.
+        previous: the level and the guess of the step before, if there was one.
+        ask: returns the model's guess for another sample and level.
+        draw_noise: returns fresh noise in the shape of x.
+    """
+
+    now: Level
+    after: Level
+    guess: Guess
+    previous: tuple[Level, Guess] | None
+    ask: Callable[[Array, Level], Guess]
+    draw_noise: Callable[[], Array]
+
+
+def ddim(x: Array, step: Step) -> Array:
+    """Mix the two guessed parts anew (Song, Meng and Ermon, 2020).
+
+    This is also Euler's method for the sampling ODE, on either schedule.
+    """
+    return noised(step.guess.denoised, step.guess.noise, step.after.alpha, step.after.sigma)
+
+
+def heun(x: Array, step: Step) -> Array:
+    """Take Euler's step, ask again there, and use the mean guess (Karras and others, 2022)."""
+    now, after, first = step.now, step.after, step.guess
+    if after.time is None:
+        return ddim(x, step)
+    second = step.ask(ddim(x, step), after)
+    denoised, noise = (first.denoised + second.denoised) / 2, (first.noise + second.noise) / 2
+    return x + (after.alpha - now.alpha) * denoised + (after.sigma - now.sigma) * noise
+
+
+def dpm_solver(x: Array, step: Step) -> Array:
+    """Extrapolate from the last two guesses: DPM-Solver++(2M) (Lu and others, 2022)."""
+    now, after, denoised = step.now, step.after, step.guess.denoised
+    if step.previous is None or step.previous[0].alpha == 0 or after.sigma == 0:
+        return ddim(x, step)  # at either end, the log of alpha / sigma has no finite step
+    before, earlier = step.previous
+    first, second, third = (math.log(level.alpha / level.sigma) for level in (before, now, after))
+    denoised = denoised + (denoised - earlier.denoised) * (third - second) / (2 * (second - first))
+    noise = (x - now.alpha * denoised) / now.sigma
+    return noised(denoised, noise, after.alpha, after.sigma)
+
+
+def ddpm(x: Array, step: Step) -> Array:
+    """Replace part of the guessed noise by fresh noise (Ho, Jain and Abbeel, 2020).
+
+    The model may choose how much, between two variances (Nichol and Dhariwal, 2021).
+    """
+    now, after, guess = step.now, step.after, step.guess
+    if after.sigma == 0:
+        return guess.denoised
+    kept = now.alpha * after.sigma / (now.sigma * after.alpha)  # of the guessed noise
+    mean = noised(guess.denoised, kept * guess.noise, after.alpha, after.sigma)
+    exponent = (guess.variance + 1) / 2
+    sigma = after.sigma * (now.sigma / after.sigma) ** exponent
+    return mean + sigma * (1 - kept**2) ** 0.5 * step.draw_noise()
+
+
+SOLVERS: Mapping[str, Callable[[Array, Step], Array]] = {
+    "ddpm": ddpm,
+    "ddim": ddim,
+    "dpm++": dpm_solver,
+    "euler": ddim,
+    "heun": heun,
+}
+
+
+def sample(
+    model: Callable[[Array, Level], Array],
+    x: Array,
+    levels: Sequence[Level],
+    *,
+    prediction: str,
+    sampler: str,
+    draw_noise: Callable[[], Array],
+    constrain: Callable[[Array, Level], Array] = lambda x, level: x,
+) -> Iterator[tuple[Level, Array, Array]]:
+    """Take x through the levels. Yield each step's level, x after it, and its guess at the data.
+
+    Args:
+        model: returns the output for x at a level, with any guidance applied.
+        constrain: changes x after each step, as inpainting does.
+    """
+    solver, previous = SOLVERS[one_of("sampler", sampler, SOLVERS)], None
+
+    def ask(x: Array, level: Level) -> Guess:
+        return interpret(prediction, x, model(x, level), level)
+
+    for now, after in itertools.pairwise(levels):
+        guess = ask(x, now)
+        x = constrain(solver(x, Step(now, after, guess, previous, ask, draw_noise)), after)
+        previous = now, guess
+        if not abs(x).max() < math.inf:
+            raise ValueError(
+                f"The latents turned to NaN or infinity at timestep {now.timestep:.0f}. Lower "
+                "cfg_scale, load the model with dtype=torch.float32, or check its weights."
+            )
+        yield now, x, constrain(guess.denoised, CLEAN)
+
+
+# Flux. Its path is straight too, but its time is sigma, and it predicts noise - data
+
+
+def flux_mu(config: Mapping[str, Any], tokens: int) -> float:
+    """Return the log of the shift, which grows with a picture's tokens (Esser and others, 2024).
+
+    `config` is that of diffusers' FlowMatchEulerDiscreteScheduler.
+    """
+    if not config["use_dynamic_shifting"]:
+        return math.log(config["shift"])
+    few, many = config["base_image_seq_len"], config["max_image_seq_len"]
+    slope = (config["max_shift"] - config["base_shift"]) / (many - few)
+    return config["base_shift"] + slope * (tokens - few)
+
+
+def shifted(sigma: Array, mu: float) -> Array:
+    """Move noise levels from 0 to 1 towards 1, by adding mu to their logits."""
+    return math.exp(mu) * sigma / (1 + (math.exp(mu) - 1) * sigma)
+
+
+def flux_sigmas(config: Mapping[str, Any], tokens: int, steps: int) -> np.ndarray:
+    """Return Flux's `steps + 1` noise levels, from 1 down to 0."""
+    return shifted(np.linspace(1, 0, steps + 1), flux_mu(config, tokens)).astype(np.float32)
+
+
+def pack(latents: Array) -> Array:
+    """Latents (n, channels, 2 * rows, 2 * columns) -> tokens (n, rows * columns, 4 * channels)."""
+    n, channels, height, width = latents.shape
+    patches = latents.reshape(n, channels, height // 2, 2, width // 2, 2).swapaxes(3, 4)
+    return patches.reshape(n, channels, -1, 4).swapaxes(1, 2).reshape(n, -1, 4 * channels)
+
+
+def unpack(tokens: Array, rows: int, columns: int) -> Array:
+    """Undo `pack`."""
+    n = len(tokens)
+    patches = tokens.reshape(n, rows * columns, -1, 4).swapaxes(1, 2)
+    patches = patches.reshape(n, -1, rows, columns, 2, 2).swapaxes(3, 4)
+    return patches.reshape(n, -1, 2 * rows, 2 * columns)
+
+
+def position_ids(rows: int, columns: int) -> np.ndarray:
+    """Return (0, row, column) for each of Flux's image tokens: float32, (rows * columns, 3)."""
+    return np.indices((1, rows, columns), np.float32).reshape(3, -1).T.copy()
