@@ -12,7 +12,7 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope --no-loa
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-browser test-card test-simulator simulator lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-docs test-browser test-card test-simulator simulator lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
@@ -25,7 +25,8 @@ help:
 	@echo "make notebooks       run the notebooks again, and save their outputs and Markdown copies"
 	@echo "make test-full       run every notebook under the full profile, on stand-in models"
 	@echo "make test-gpu        check and time the CUDA paths, and write outputs/gpu.md"
-	@echo "make test-mutations  show that nbval fails each notebook once a fault is put in"
+	@echo "make test-mutations  show that nbval and the other checks fail once a fault is put in"
+	@echo "make test-docs       build the site, and show that a broken link stops it"
 	@echo "make test-browser    use the notebooks in JupyterLab, and the site, in Chromium"
 	@echo "make test-colab      run each notebook alone, among Colab's versions"
 	@echo "make test-install    install from a wheel and from git, and draw with both minis"
@@ -67,6 +68,9 @@ test-install: setup
 
 test-mutations: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m mutation $(ARGS)
+
+test-docs: setup
+	$(RUN) pytest tests -m site $(ARGS)
 
 test-browser: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m browser $(ARGS)

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderTiny, DiTTransformer2DModel
+from diffusers import AutoencoderKL, AutoencoderTiny, DiTTransformer2DModel
 from huggingface_hub import hf_hub_download
 from timm.data import ImageNetInfo
 
@@ -12,6 +12,7 @@ from small_flux import small_flux
 from support import random_vae, save_legacy_pipeline
 
 VAE, T5 = "stabilityai/sd-vae-ft-ema", "google-t5/t5-small"
+VAE_MSE = "stabilityai/sd-vae-ft-mse"
 JUDGE = "timm/resnet18.a1_in1k"
 FILES = {
     JUDGE: ["config.json", "model.safetensors"],
@@ -28,6 +29,9 @@ def publish(root, *, real_size):
             (root / repo / name).symlink_to(Path(hf_hub_download(repo, name)).resolve())
     if not real_size:
         random_vae().save_pretrained(root / VAE)
+        # The real one's kinds of layer, deep enough that they share the work as they do there.
+        thin = {"block_out_channels": [8, 16, 32, 32], "layers_per_block": 3}
+        AutoencoderKL.from_config(random_vae().config, **thin).save_pretrained(root / VAE_MSE)
     torch.manual_seed(0)
     narrow = {"decoder_block_out_channels": [4] * 4, "num_decoder_blocks": [1] * 4}
     taesd = AutoencoderTiny(**({} if real_size else narrow))

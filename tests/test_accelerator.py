@@ -18,9 +18,7 @@ CHANGES = {
     "flux.check_compiler(device)": "",
     'source = "mini" if ditlab.get_profile(PROFILE) == "mini" else FULL_MODEL': 'source = "mini"',
     "fast.accelerate(model)": 'fast.accelerate(model, "fp32")',
-    # The small stand-in VAE has other layers than these cells look for.
-    'assert all(name in residual for name in ("conv1", "conv2", "conv_shortcut"))': "",
-    "> 0.9 * decode.ops": "> 0 * decode.ops",
+    'ditlab.load_vae(device="cpu")': 'ditlab.load_vae("mse", device="cpu")',  # with the real layers
     '"width": 256, "depth": 6': '"width": 32, "depth": 2',
 }
 
@@ -49,6 +47,7 @@ def test_the_cells_keep_to_the_device(run, prefix):
     assert run_cells(run, prefix) > 500
 
 
+@pytest.mark.mutation
 @pytest.mark.parametrize(
     ("prefix", "right", "wrong", "error"),
     [

@@ -77,6 +77,22 @@ def test_a_wrong_value_names_the_variable(machine, monkeypatch, value, message):
         ditlab.load_dit()
 
 
+@pytest.mark.parametrize(
+    ("argument", "variable", "chosen"),
+    [(None, "", [1]), ("cuda", "", [1]), (None, "cuda", [1]), ("cuda:0", "", []), ("cpu", "", [])],
+)
+def test_each_process_takes_its_own_gpu(machine, monkeypatch, argument, variable, chosen):
+    machine((8, 0))
+    monkeypatch.setattr(torch.cuda, "set_device", (calls := []).append)
+    monkeypatch.setenv("DITLAB_DEVICE", variable)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    pick_device(argument)
+    assert calls == chosen
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(ValueError, match=r"LOCAL_RANK=2.*has 2 GPUs"):
+        pick_device("cuda")
+
+
 def test_an_absent_device(machine):
     machine()
     with pytest.raises(ValueError, match="no cuda device"):

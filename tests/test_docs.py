@@ -23,7 +23,7 @@ def test_the_manual_lists_every_public_name_and_notebook():
     assert not [page for page in pages if f"({page.relative_to(ROOT)}" not in readme]
 
 
-@pytest.mark.slow
+@pytest.mark.site
 def test_the_site_fails_on_broken_links_and_on_nothing_else(tmp_path):
     heavy = shutil.ignore_patterns("*.safetensors", "*.pt")
     for folder in ("docs", "notebooks", "data"):

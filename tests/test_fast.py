@@ -242,6 +242,20 @@ def test_winograd_equals_a_direct_convolution(shape):
 
 
 @torch.no_grad()
+def test_an_accelerated_model_follows_new_weights_or_refuses_them(tiny):
+    layer, other = (torch.nn.Conv2d(64, 64, 3, padding=1) for _ in range(2))
+    fast, x = _decoder.convert(layer, "fp32-winograd"), torch.randn(1, 64, 8, 8)
+    fast(x)
+    fast.load_state_dict(other.state_dict())
+    assert_near(fast(x), other(x), 1e-4)
+    for changed in (fast, other):
+        changed.weight.data *= 2  # which torch's version counter does not see
+    assert_near(fast(x), other(x), 1e-4)
+    with pytest.raises(ValueError, match="new weights"):
+        quick(tiny).load_state_dict(tiny.state_dict(), strict=False)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize(
     ("form", "within"), [(None, 0.03), ("fp32-winograd", 1e-4), ("bf16", 0.03)]
 )

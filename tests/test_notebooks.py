@@ -118,7 +118,7 @@ def test_one_setting_gives_the_address_and_the_badge():
     assert 'DITLAB_SOURCE = "git+https://github.com/OWNER/NAME"' in notebook.cells[1].source
 
 
-@pytest.mark.slow
+@pytest.mark.mutation
 def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
     notebook = read("01")
     needed = ("ditlab.require(", "PROFILE =", "load_dit(", "def guided_noise", "def ddim")
@@ -136,7 +136,7 @@ def test_notebook_02_passes_without_a_clone(tmp_path):
     assert not [*(tmp_path / "cache").iterdir()]
 
 
-@pytest.mark.slow
+@pytest.mark.mutation
 @pytest.mark.parametrize("mode", ["--nbval", "--nbval-lax"])
 def test_a_misspelled_magic_cannot_hide_a_failure(tmp_path, mode):
     sources = ["%time pass", "%tiem pass\nassert False"]
@@ -145,7 +145,7 @@ def test_a_misspelled_magic_cannot_hide_a_failure(tmp_path, mode):
     assert "1 failed, 1 passed" in done.stdout and "stopped early: UsageError" in done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.mutation
 @pytest.mark.parametrize(("prefix", "module"), [("05", "ttnn"), ("06", "ttnn"), ("08", "torchax")])
 def test_a_notebook_is_skipped_where_its_library_is_absent(tmp_path, prefix, module):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")

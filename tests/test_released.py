@@ -1,5 +1,6 @@
 """What was released keeps working. The files in data/ that this reads are never written again."""
 
+import hashlib
 import json
 import operator
 import re
@@ -11,9 +12,13 @@ from safetensors.torch import load_file
 
 import ditlab
 from released import describe
-from support import DATA, ROOT
+from support import DATA, ROOT, assert_near, seeded
 
-RELEASED = json.loads((DATA / "released_0.1.json").read_text(encoding="utf-8"))
+RELEASES = {
+    version: json.loads((DATA / f"released_{version}.json").read_text(encoding="utf-8"))
+    for version in ("0.1", "0.2")
+}
+SAMPLES = load_file(DATA / "samples_0.2.safetensors")
 
 
 def assert_takes_the_old_calls(old, new):
@@ -25,31 +30,66 @@ def assert_takes_the_old_calls(old, new):
     assert not [one for one in new if one not in old and one[2] is None], "new, and required"
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_each_name_keeps_its_parameters_and_defaults(name):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(version, name) for version in RELEASES for name in RELEASES[version]["names"]],
+)
+def test_each_name_keeps_its_parameters_and_defaults(version, name):
     if name.startswith("jaxport."):
         pytest.importorskip("torchax")
     if name.startswith("deploy."):
         pytest.importorskip("jax")
-    old, new = RELEASED["names"][name], describe(operator.attrgetter(name)(ditlab))
+    old, new = RELEASES[version]["names"][name], describe(operator.attrgetter(name)(ditlab))
     assert new.get("value") == old.get("value")
     assert_takes_the_old_calls(old.get("parameters", []), new.get("parameters", []))
     for member, parameters in old.get("members", {}).items():
         assert_takes_the_old_calls(parameters, new["members"][member])
 
 
-def test_notebooks_make_targets_and_variables_stay():
-    assert not [one for one in RELEASED["notebooks"] if not (ROOT / "notebooks" / one).is_file()]
+@pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+def test_notebooks_make_targets_and_variables_stay(release):
+    assert not [name for name in release["notebooks"] if not (ROOT / "notebooks" / name).is_file()]
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
-    assert set(RELEASED["make"]) <= set(targets)
-    sources = [*(ROOT / "helpers").rglob("*.py"), ROOT / "scripts" / "course.py"]
+    assert set(release["make"]) <= set(targets)
+    sources = [*(ROOT / "helpers").rglob("*.py"), *(ROOT / "scripts").glob("*.py")]
     code = "".join(file.read_text("utf-8") for file in sources)
-    assert not [name for name in RELEASED["variables"] if f'"{name}"' not in code]
+    assert not [name for name in release["variables"] if f'"{name}"' not in code]
 
 
 def test_the_minis_keep_their_classes_and_words(mini_flux):
-    assert ditlab.class_names(ditlab.load_dit()) == RELEASED["classes"]
-    assert set(RELEASED["words"]) <= set(ditlab.flux.settings_of(mini_flux).words)
+    assert ditlab.class_names(ditlab.load_dit()) == RELEASES["0.1"]["classes"]
+    assert set(RELEASES["0.1"]["words"]) <= set(ditlab.flux.settings_of(mini_flux).words)
+
+
+def test_the_shipped_weights_never_change():
+    """Users' LoRAs and checkpoints build on them. Better weights get a new name."""
+    for name, digest in RELEASES["0.2"]["weights"].items():
+        assert hashlib.sha256(ditlab.data_path(name).read_bytes()).hexdigest() == digest, name
+
+
+@pytest.mark.parametrize("key", [key for key in SAMPLES if "." in key])
+def test_each_released_sampler_draws_the_same_for_a_seed(tiny, key):
+    start, mask = torch.randn(2, 4, 8, 8, generator=seeded(9)), torch.arange(8).expand(8, 8) < 4
+    calls = {
+        "plain": {"steps": 12},
+        "interval": {
+            "steps": 8,
+            "guidance_interval": (200, 800),
+            "guided_channels": 4,
+            "seed": [5, 6],
+        },
+        "edit": {"steps": 10, "start": start},
+        "inpaint": {"steps": 6, "start": start, "mask": mask, "strength": 1},
+    }
+    sampler, call = key.split(".")
+    found = ditlab.sample_latents(tiny, [1, 2], sampler=sampler, **calls[call])
+    assert_near(found, SAMPLES[key], 1e-3)
+
+
+def test_a_dit_that_release_0_2_saved_draws_the_same():
+    model = ditlab.load_dit(DATA / "saved_dit_0.2.safetensors", device="cpu")
+    found = ditlab.sample_latents(model, "high", sampler="dpm++", steps=4, cfg_scale=1.5)
+    assert_near(found, SAMPLES["saved_dit"], 1e-5 * SAMPLES["saved_dit"].abs().max().item())
 
 
 def test_a_version_1_checkpoint_resumes_to_the_released_result(tmp_path):

@@ -40,7 +40,7 @@ def test_scripts_and_benchmarks_use_public_names():
 
 
 def test_the_core_imports_none_of_the_rest():
-    core = [PACKAGE / "specs.py", PACKAGE / "vae.py"]
+    core = [PACKAGE / name for name in ("diffusion.py", "specs.py", "vae.py")]
     core += [file for name in ("common", "dit", "flux") for file in (PACKAGE / name).glob("*.py")]
     rest = r"from ditlab\.(fast|tenstorrent|jaxport|training|quality|datasets|deploy)"
     assert not [file.name for file in core if re.search(rest, file.read_text("utf-8"))]
@@ -52,6 +52,25 @@ def test_a_claim_stops_only_a_strict_run(capsys):
         ditlab.assert_claim(torch.tensor(False), "foxes are blue", strict=True)
     ditlab.assert_claim(False, "foxes are green: 3 of 8", strict=False)
     assert capsys.readouterr().out == "Does not hold here: foxes are green: 3 of 8\n"
+
+
+def test_atomic_replaces_a_file_and_loses_neither_of_two_folders(tmp_path):
+    def write(folder, text, **options):
+        with ditlab.atomic(folder, **options) as draft:
+            draft.mkdir()
+            with ditlab.atomic(draft / "note") as note:
+                note.write_text(text)
+
+    write(tmp_path / "out", "old")
+    write(tmp_path / "out", "the same, from another process", exist_ok=True)
+    with pytest.raises(FileExistsError, match="the new one is in") as caught:
+        write(tmp_path / "out", "new")
+    old, new = sorted(tmp_path.iterdir())
+    assert [(folder / "note").read_text() for folder in (old, new)] == ["old", "new"]
+    assert str(new) in str(caught.value)
+    with ditlab.atomic(old / "note") as draft:
+        draft.write_text("newer")
+    assert (old / "note").read_text() == "newer"
 
 
 def test_profile(monkeypatch):

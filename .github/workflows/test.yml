@@ -47,5 +47,5 @@ jobs:
       - name: List the versions
         run: .venv/bin/python -m pip freeze
       - run: make test
-      - run: make docs
+      - run: make docs test-docs
         if: matrix.without != 'jax'

@@ -19,6 +19,11 @@ import numpy as np
 
 from ditlab.common._checks import finite_number, one_of, whole_number
 
+__all__ = [
+    *("ALPHA_BARS", "Level", "alpha_sigma", "schedule", "noised", "target", "guide"),
+    *("SOLVERS", "sample", "flux_mu", "shifted", "flux_sigmas", "pack", "unpack", "position_ids"),
+]
+
 type Array = Any  # the three libraries share no type
 
 # Schedules
@@ -47,13 +52,17 @@ class Level(NamedTuple):
 CLEAN = Level(alpha=1.0, sigma=0.0, timestep=0, time=None)
 
 
+def _is_velocity(prediction: str) -> bool:
+    return one_of("prediction", prediction, PREDICTIONS) == "velocity"
+
+
 def alpha_sigma(prediction: str, time: Array) -> tuple[Array, Array]:
     """Return the weights of data and noise at a model's own time, a number or a NumPy array.
 
     A noise model has DiT's schedule, and its time is a timestep. A velocity model has SiT's
     straight path (Ma and others, 2024), and its time runs from noise at 0 to data at 1.
     """
-    if prediction == "velocity":
+    if _is_velocity(prediction):
         return time, 1 - time
     return ALPHA_BARS[time] ** 0.5, (1 - ALPHA_BARS[time]) ** 0.5
 
@@ -68,8 +77,8 @@ def official_timesteps(steps: int) -> list[int]:
 def schedule(prediction: str, sampler: str, steps: int) -> list[Level]:
     """Return the `steps + 1` levels of a run, of which the last has no noise."""
     sampler = one_of("sampler", sampler, SOLVERS)
-    steps = whole_number("steps", steps, 1 if prediction == "velocity" else 2, TRAIN_STEPS)
-    if prediction == "velocity":
+    steps = whole_number("steps", steps, 1 if _is_velocity(prediction) else 2, TRAIN_STEPS)
+    if _is_velocity(prediction):
         times = np.linspace(0, 1, steps + 1).tolist()
         return [Level(*alpha_sigma(prediction, t), round((1 - t) * 999, 6), t) for t in times]
     timesteps = official_timesteps(steps)
@@ -89,7 +98,7 @@ def noised(data: Array, noise: Array, alpha: Array, sigma: Array) -> Array:
 
 def target(prediction: str, data: Array, noise: Array) -> Array:
     """Return what a model should predict for a mix of this data and noise."""
-    return data - noise if prediction == "velocity" else noise
+    return data - noise if _is_velocity(prediction) else noise
 
 
 class Guess(NamedTuple):
@@ -107,7 +116,7 @@ class Guess(NamedTuple):
 def interpret(prediction: str, x: Array, output: Array, level: Level) -> Guess:
     """Solve for the data and the noise in x, given what the model returned for it."""
     predicted, extra = output[:, : x.shape[1]], output[:, x.shape[1] :]
-    if prediction == "velocity":  # SiT never trains its extra channels
+    if _is_velocity(prediction):  # SiT never trains its extra channels
         return Guess(x + level.sigma * predicted, x - level.alpha * predicted, -1)
     variance = extra if extra.shape == x.shape else 1
     return Guess((x - level.sigma * predicted) / level.alpha, predicted, variance)

@@ -25,9 +25,7 @@ def pick_device(device: "str | torch.device | None" = None) -> "torch.device":
     if _requested():
         return _checked(_requested(), _VARIABLE)
     if torch.cuda.is_available():
-        if (rank := os.environ.get("LOCAL_RANK")) and torch.cuda.device_count() > 1:
-            torch.cuda.set_device(_checked(f"cuda:{rank}", _VARIABLE))  # a GPU for each process
-        if not (reason := _lacks_kernels(torch.device("cuda"))):
+        if not (reason := _lacks_kernels(_own_gpu(torch.device("cuda")))):
             return torch.device("cuda")
         warnings.warn(f"Not using the GPU: {reason}", stacklevel=1)
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
@@ -53,8 +51,23 @@ def _checked(name: Any, origin: str) -> "torch.device":
         raise ValueError(f"This machine's torch has no {device.type} device. {way_out}")
     if device.index and device.index >= (count := backend.device_count()):
         raise ValueError(f"There is no {device}: this machine has {count}, from 0. {way_out}")
-    if device.type == "cuda" and (reason := _lacks_kernels(device)):
+    if device.type == "cuda" and (reason := _lacks_kernels(_own_gpu(device))):
         raise ValueError(f"Cannot use {device}: {reason} {way_out}")
+    return device
+
+
+def _own_gpu(device: "torch.device") -> "torch.device":
+    """Under torchrun, make a plain "cuda" mean this process's own GPU."""
+    import torch
+
+    rank, count = os.environ.get("LOCAL_RANK"), torch.cuda.device_count()
+    if device.index is None and rank and count > 1:
+        if int(rank) >= count:
+            raise ValueError(
+                f"This process has LOCAL_RANK={rank}, and the machine has {count} GPUs. Start "
+                f"at most {count} processes on it."
+            )
+        torch.cuda.set_device(int(rank))
     return device
 
 

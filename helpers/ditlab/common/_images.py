@@ -92,10 +92,10 @@ def to_pictures(samples: "torch.Tensor | np.ndarray") -> list[Image.Image]:
 def _items(given: Any, kind: str) -> Iterator[Image.Image | np.ndarray]:
     if isinstance(given, Image.Image):
         yield given
-    elif hasattr(given, "shape"):
+    elif hasattr(given, "shape") and 0 not in given.shape:
         yield _to_numpy(given)
     elif isinstance(given, Iterable) and not isinstance(given, str | bytes):
-        if not (items := list(given)):
+        if hasattr(given, "shape") or not (items := list(given)):
             raise ValueError(f"No {kind}s were given. Pass at least one.")
         for item in items:
             yield from _items(item, kind)

@@ -153,6 +153,8 @@ def sample_steps(
         with progress_bar("Sampling", len(levels) - 1, progress) as bar:
             for level, latents, denoised in trajectory:
                 bar.update()
+                if _draws_pixels(channels) and level is levels[-2]:  # guidance overshoots
+                    latents = latents.clamp(-1, 1)
                 yield Step(level.timestep, latents, denoised)
 
     return run()
@@ -192,9 +194,13 @@ def _predictor(
     return predict
 
 
+def _draws_pixels(channels: int) -> bool:
+    return channels in (1, 3)  # grey or RGB, where a VAE's latents have 4 or more
+
+
 def _checked_start(start: object, shape: tuple[int, ...]) -> torch.Tensor:
-    is_latent = shape[1] > 3
-    maker, pixels = ("ditlab.encode", _PIXELS) if is_latent else ("ditlab.to_pixels", 1)
+    in_pixels = _draws_pixels(shape[1])
+    maker, pixels = ("ditlab.to_pixels", 1) if in_pixels else ("ditlab.encode", _PIXELS)
     if not isinstance(start, torch.Tensor | np.ndarray):
         raise ValueError(f"start must be a tensor, not a {type(start).__name__}. {maker} makes it.")
     tensor = torch.as_tensor(start).detach().float().cpu()
@@ -205,7 +211,7 @@ def _checked_start(start: object, shape: tuple[int, ...]) -> torch.Tensor:
         )
     if not tensor.isfinite().all():
         raise ValueError("start holds NaN or infinity. Encode the picture in float32.")
-    if not is_latent and tensor.abs().max() > 16:  # a sample may overshoot, but not so far
+    if in_pixels and tensor.abs().max() > 1:
         raise ValueError(f"A pixel DiT's start lies from -1 to 1. {maker} makes it.")
     return tensor.expand(shape)
 

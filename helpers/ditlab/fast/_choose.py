@@ -13,7 +13,7 @@ from ditlab.common._timing import measure_all
 from ditlab.fast import _decoder
 from ditlab.fast._dit import Block, FastDiT
 
-# Those that passed benchmarks/fast_quality.py, the most exact first.
+# The most exact first. docs/fast.md says which have been scored.
 DIT_FORMS = ("fp32", "fp32-packed", "fp16", "bf16", "bf16-packed", "int8")
 VAE_FORMS = ("fp32", "fp32-winograd", "bf16")
 _WORTH_IT = 0.9  # a lower precision must take at most this share of the time

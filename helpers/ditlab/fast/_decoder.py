@@ -1,7 +1,6 @@
 """A VAE with faster convolutions."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -38,18 +37,22 @@ class Winograd(torch.nn.Conv2d):
     """A 3x3 convolution in float32 on a CPU. It keeps its plain weights, and so can be saved."""
 
     bias: torch.Tensor
+    kept: tuple[torch.Tensor, ...] | None = None
 
-    @functools.cached_property
     def _matrices(self) -> tuple[torch.Tensor, ...]:
-        before, kernel, after = map(_in_two_dimensions, (_FOR_INPUT, _FOR_KERNEL, _FOR_OUTPUT))
-        # (out, in, 3, 3) -> (9, in * out), and then 36 matrices of (in, out)
-        weights = kernel @ self.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
-        return before, weights.view(36, self.in_channels, -1), after
+        """Return the three transforms. They are kept for as long as the weights stay the same."""
+        weight = self.weight.detach()
+        if self.kept is None or not torch.equal(self.kept[0], weight):
+            before, kernel, after = map(_in_two_dimensions, (_FOR_INPUT, _FOR_KERNEL, _FOR_OUTPUT))
+            # (out, in, 3, 3) -> (9, in * out), and then 36 matrices of (in, out)
+            weights = kernel @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+            self.kept = weight.clone(), before, weights.view(36, self.in_channels, -1), after
+        return self.kept[1:]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not input.is_cpu or input.dtype != torch.float32 or input.requires_grad:
             return super().forward(input)
-        before, weights, after = self._matrices
+        before, weights, after = self._matrices()
         count, _, height, width = input.shape
         rows, columns = -(-height // 4), -(-width // 4)
         margins = 0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height
@@ -68,27 +71,22 @@ class Winograd(torch.nn.Conv2d):
         return output[:, :height, :width].movedim(-1, 1)
 
 
-def suits_winograd(layer: torch.nn.Module) -> bool:
-    if type(layer) is not torch.nn.Conv2d or layer.bias is None:
+def _suits_winograd(layer: Any) -> bool:
+    if type(layer) not in (torch.nn.Conv2d, Winograd) or layer.bias is None:
         return False
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
     is_wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
     return is_wide and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
 
 
-def convert(module: Any, form: str) -> Any:
+def convert[M: torch.nn.Module](module: M, form: str) -> M:
     """Return a copy of a VAE, or of one of its layers, with channels last in memory."""
     fast = copy.deepcopy(module).eval().requires_grad_(False)
     dtype = torch.bfloat16 if form == "bf16" else torch.float32
     # Not fast.to, which in diffusers 0.43 logs a needless warning about float32 modules.
     torch.nn.Module.to(fast, dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    for layer in fast.modules():
-        if isinstance(layer, Winograd):
-            layer.__class__ = torch.nn.Conv2d  # type: ignore[assignment]
-            vars(layer).pop("_matrices", None)
-    if form == "fp32-winograd":
-        for layer in fast.modules():
-            if suits_winograd(layer):
-                layer.__class__ = Winograd
-    fast.form = form
+    for layer in filter(_suits_winograd, fast.modules()):
+        layer.__class__ = Winograd if form == "fp32-winograd" else torch.nn.Conv2d
+        vars(layer).pop("kept", None)
+    vars(fast)["form"] = form
     return fast

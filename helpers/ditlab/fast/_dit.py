@@ -184,10 +184,12 @@ class FastDiT(torch.nn.Module):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
             "An accelerated DiT is tied to its device and precision, and cannot be moved, "
-            "copied or saved. Do that with the original, and call accelerate again."
+            "copied, saved or given new weights. Do that with the original, and call "
+            "accelerate again."
         )
 
-    to = cpu = cuda = half = bfloat16 = state_dict = save_pretrained = __reduce_ex__ = _refuse
+    to = cpu = cuda = half = bfloat16 = __reduce_ex__ = _refuse
+    state_dict = load_state_dict = save_pretrained = _refuse
 
 
 def _float_copy(modules: list[Any]) -> torch.nn.ModuleList:
