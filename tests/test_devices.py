@@ -147,13 +147,6 @@ def test_a_compiler_that_exists_and_fails(tmp_path):
     assert "not compiled" in said and "no room for that" in said and "apt install g++" in said
 
 
-def test_missing_python_headers_are_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(_compiler, "_trial_error", lambda *_: "CppCompileError")
-    monkeypatch.setattr(_compiler.sysconfig, "get_path", lambda _: tmp_path)
-    with pytest.raises(OSError, match=r"Python\.h is not in.*python3\.12-dev"):
-        ditlab.flux.check_compiler()
-
-
 @pytest.mark.slow
 def test_compiling_works_with_torch_under_a_path_with_a_space(tmp_path):
     folder = tmp_path / "My Projects"

@@ -217,8 +217,8 @@ def test_bad_input(tiny, small_vae, tmp_path):
     for call, message in [
         (lambda: accelerate("mini"), "load_dit or load_vae returns, not a str"),
         (lambda: accelerate(fast), "accelerated already"),
-        (lambda: accelerate(tiny, "int4"), r"no form 'int4'.*Choose from \['fp32'"),
-        (lambda: accelerate(small_vae, "int8"), "no form 'int8'"),
+        (lambda: accelerate(tiny, "int4"), r"Unknown form.*'int4'.*Choose from \['fp32'"),
+        (lambda: accelerate(small_vae, "int8"), "Unknown form.*'int8'"),
         (lambda: accelerate(tiny, compile="yes"), "compile must be"),
         (lambda: accelerate(small_vae, compile=True), "Only a DiT"),
         (lambda: accelerate(geglu), "activation_fn"),

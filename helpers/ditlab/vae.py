@@ -103,8 +103,8 @@ def to_pixels(pictures: Pictures, channels: int = 3) -> torch.Tensor:
     """
     if channels not in (1, 3):
         raise ValueError(f"channels must be 1, for grey, or 3, for RGB, not {channels!r}.")
-    mode = "L" if channels == 1 else "RGB"
-    levels = np.stack([np.atleast_3d(image.convert(mode)) for image in _of_one_size(pictures, 1)])
+    images = [image.convert("L" if channels == 1 else "RGB") for image in _of_one_size(pictures, 1)]
+    levels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
     return torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1
 
 

@@ -5,10 +5,9 @@ import importlib
 import os
 import shutil
 import sys
-import sysconfig
 import types
 import warnings
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def compile_options(device: torch.device, *, training: bool = False) -> dict[str
     return {"options": options}
 
 
-def compile_function(function: Any, **options: Any) -> Any:
+def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`torch.compile`, as one graph. Dynamo allows a code object eight, so each gets a new one."""
     code = function.__code__.replace()
     own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
@@ -64,15 +63,11 @@ def check_compiler(device: str | torch.device = "cpu") -> None:
     name = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if reason := miscompiles(device):
         raise OSError(f"torch.compile must not be used here: {reason} Use the CPU.")
-    if not shutil.which(name):
-        raise OSError(f"torch.compile needs a C++ compiler, and {name} was not found. {_INSTALL}")
-    if error := _trial_error(device, name):
-        headers = Path(sysconfig.get_path("include"))
-        cause = error if (headers / "Python.h").exists() else f"Python.h is not in {headers}"
+    if error := _trial_error(device, name) if shutil.which(name) else "it was not found":
         gpu = " On a GPU it also needs Triton, and a V100 or newer." * (device.type == "cuda")
         raise OSError(
             f"torch.compile needs a C++ compiler that works, and a trial with {name} failed "
-            f"({cause}). {_INSTALL}{gpu} Then restart Python."
+            f"({error}). {_INSTALL}{gpu} Then restart Python."
         )
 
 

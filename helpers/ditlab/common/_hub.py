@@ -38,8 +38,9 @@ def locate(
     path = Path(source).expanduser()
     if path.exists():
         return path
-    if isinstance(source, str) and _is_hub_id(source):
-        return from_hub(source)
+    is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)
+    if is_id and path.suffix.lower() not in _FILE_SUFFIXES:
+        return from_hub(str(source))
     raise FileNotFoundError(
         f"There is no file or folder at {path.absolute()}. Check the path, or pass one of "
         f"{list(names)} or a Hub id such as 'owner/name'."
@@ -48,7 +49,16 @@ def locate(
 
 def hub_model(repo: str, part: str) -> Path:
     """Return a folder with one diffusers model. `part` is its subfolder in a pipeline."""
-    return _from_cache(repo, part) or _download_model(repo, part)
+    if cached := _from_cache(repo, part):
+        return cached
+    with explained(repo):
+        root = _download_model(_connect(repo)[1], part)
+    if root is None:
+        raise FileNotFoundError(
+            f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
+            "If it holds a single checkpoint, download that and pass its path."
+        )
+    return root
 
 
 def fetch(repo: str, names: Sequence[str]) -> Path:
@@ -93,12 +103,6 @@ class _DownloadBar(TextBar):
         super().__init__(*args, **options)
 
 
-def _is_hub_id(text: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII)) and not text.lower().endswith(
-        _FILE_SUFFIXES
-    )
-
-
 def _from_cache(repo: str, part: str) -> Path | None:
     """Return the cached copy if it is complete. Asks no server, so it is quick when offline."""
     for name, depth in ((f"{part}/{CONFIG}", 1), (CONFIG, 0)):
@@ -111,18 +115,7 @@ def _from_cache(repo: str, part: str) -> Path | None:
     return None
 
 
-def _download_model(repo: str, part: str) -> Path:
-    with explained(repo):
-        root = _download_files(_connect(repo)[1], part)
-    if root is None:
-        raise FileNotFoundError(
-            f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
-            "If it holds a single checkpoint, download that and pass its path."
-        )
-    return root
-
-
-def _download_files(get: Callable[[str], Path], part: str) -> Path | None:
+def _download_model(get: Callable[[str], Path], part: str) -> Path | None:
     """Download one model file by file, which spares a pipeline's other parts."""
 
     def download(name: str) -> Path | None:

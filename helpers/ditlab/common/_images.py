@@ -51,8 +51,8 @@ def read_masks(masks: Pictures) -> list[np.ndarray]:
     found = []
     for item in _items(masks, "mask"):
         if isinstance(item, Image.Image):
-            is_clear = item.has_transparency_data and np.min(item.convert("RGBA").split()[3]) < 255
-            item = np.asarray(item.convert("RGBA") if is_clear else upright(item))[None]
+            rgba = np.asarray(item.convert("RGBA"))
+            item = (rgba if rgba[..., 3].min() < 255 else np.asarray(upright(item)))[None]
         elif item.ndim == 3 and not _ends_with_channels(item):
             is_one_in_rgb = len(item) == 3 and (item == item[0]).all()
             item = item[:1, None] if is_one_in_rgb else item[:, None]

@@ -23,7 +23,7 @@ def require(*extras: str) -> None:
     if unknown := sorted(set(extras) - set(known)):
         raise ValueError(f"ditlab has no extra {unknown[0]!r}. Choose from {known}.")
     needed = _needed(extras)
-    if not (missing := [one for one in needed if not _is_met(one)]):
+    if not (missing := [requirement for requirement in needed if not _is_met(requirement)]):
         return
     print("Installing", ", ".join(requirement.name for requirement in missing), flush=True)
     before = _imported_versions()

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -70,7 +71,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def written_by(op: Any, args: Any) -> list[Any]:
     """Return those of an op's positional arguments that it writes into."""
     pairs = zip(op._schema.arguments, args, strict=False) if op._schema.is_mutable else ()
-    return [value for one, value in pairs if one.alias_info and one.alias_info.is_write]
+    return [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
 
 
 @functools.cache
@@ -203,7 +204,7 @@ class _Linear(torch.nn.Linear):
         return super().forward(input) if input.ndim < 3 else _linear(input, self.weight, self.bias)
 
 
-def use_onednn(model: Any) -> None:
+def use_onednn(model: ModelMixin) -> None:
     """Run a model's float32 matmuls through oneDNN, which on AMD CPUs beats torch's MKL."""
     if has_onednn() and model.device.type == "cpu" and model.dtype == torch.float32:
         for layer in model.modules():

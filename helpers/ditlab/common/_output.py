@@ -1,7 +1,6 @@
 """What a notebook shows: grids of pictures, diagrams, progress bars, widgets and claims."""
 
 import base64
-import functools
 import io
 import logging
 import math
@@ -24,6 +23,9 @@ from tqdm import tqdm
 from ditlab.common._checks import whole_number
 from ditlab.common._files import data_path
 
+USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+_GAP = 4
+_CAPTION_HEIGHT, _FONT_SIZE = 20, 12
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
 
@@ -58,7 +60,7 @@ class _ErasingLine:
             self.length = len(line)
 
 
-def progress_bar(title: str, total: int, show: bool, done: int = 0) -> Any:
+def progress_bar(title: str, total: int, show: bool, done: int = 0) -> tqdm:
     """Return a tqdm bar that leaves nothing behind. DITLAB_PROGRESS=0 turns all of them off."""
     show = show and wants_progress()
     return TextBar(desc=title, total=total, initial=done, leave=False, disable=not show)
@@ -92,11 +94,6 @@ def show_diagram(name: str) -> None:
     display(output, raw=True, metadata={"image/png": {"width": 780}})
 
 
-USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
-_GAP = 4
-_CAPTION_HEIGHT = 20
-
-
 def make_grid(
     images: Iterable[Image.Image] | Image.Image,
     captions: Iterable[object] | str | None = None,
@@ -127,7 +124,7 @@ def make_grid(
         )
         if not (font := _font_for(text)):
             text = undrawn.setdefault(text, f"({len(undrawn) + 1})")
-            font = _font(USUAL_FONT)
+            font = ImageFont.truetype(USUAL_FONT, _FONT_SIZE)
         while len(text) > 1 and font.getlength(text) > width:
             text = text[:-2] + "…"
         draw.text((left + width / 2, top + height + 3), text, "black", font, anchor="ma")
@@ -138,23 +135,18 @@ def make_grid(
     return grid
 
 
-@functools.cache
-def _font(path: str) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, 12)
-
-
 def _font_for(text: str) -> ImageFont.FreeTypeFont | None:
     """Return matplotlib's usual font, or else the first on this machine with all these letters."""
 
     def candidates() -> Iterator[str]:
         yield USUAL_FONT
-        yield from sorted(font_manager.findSystemFonts(), key=lambda one: "Regular" not in one)
+        yield from sorted(font_manager.findSystemFonts(), key=lambda path: "Regular" not in path)
 
-    letters = {ord(one) for one in text if unicodedata.category(one) != "Cf"}
+    letters = {ord(letter) for letter in text if unicodedata.category(letter) != "Cf"}
     for path in candidates():
         with suppress(OSError, RuntimeError):  # not a font, or one of fixed sizes
             if "lastresort" not in path.lower() and all(map(FT2Font(path).get_char_index, letters)):
-                return _font(path)
+                return ImageFont.truetype(path, _FONT_SIZE)
     return None
 
 

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import pickle
-import pickletools
 import re
 import warnings
 import zipfile
@@ -18,8 +16,11 @@ from safetensors import SafetensorError, safe_open
 FORMAT_KEY = "ditlab_format"
 FORMAT_VERSION = 3
 
+CONFIG = "config.json"
+PIPELINE_INDEX = "model_index.json"
+SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+
 _AGAIN = "Download or copy it again."
-_TENSOR_PARTS = ("torch ", "torch._utils ", "collections ", "argparse ")
 
 
 def read_file(path: Path, *, mmap: bool = True) -> Any:
@@ -92,13 +93,11 @@ def _read_torch(path: Path, start: bytes, mmap: bool) -> Any:
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
         # Not chained: torch's own message suggests turning the protection off.
-        if isinstance(error, pickle.UnpicklingError) and (code := _code_in(path, is_zip)):
-            raise ValueError(
-                f"{path} is a pickle that holds code ({code}), which ditlab never runs. "
-                "Ask its author for a plain state dict or .safetensors."
-            ) from None
+        asked = re.search(r"GLOBAL (\S+)", str(error))
         raise ValueError(
-            f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN}"
+            f"{path} is cut off, damaged, or not a torch or safetensors file. {_AGAIN} Or it is a "
+            f"pickle that holds code{f' ({asked[1]})' if asked else ''}, which ditlab never runs. "
+            "Then ask its author for a plain state dict or .safetensors."
         ) from None
 
 
@@ -109,27 +108,6 @@ def _passes_checksums(path: Path) -> bool:
             return not any(entry.CRC for entry in archive.infolist()) or not archive.testzip()
     except Exception:  # a damaged header can raise almost anything
         return False
-
-
-def _code_in(path: Path, is_zip: bool) -> str:
-    """Name what a refused pickle would import, without running it. A damaged file gives ""."""
-    try:
-        if is_zip:
-            with torch.serialization.safe_globals([argparse.Namespace]):
-                return ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        with path.open("rb") as file:  # torch's old format is five pickles in a row
-            for _ in range(5):
-                for opcode, name, _ in [*pickletools.genops(file)]:
-                    if "GLOBAL" in opcode.name and not str(name).startswith(_TENSOR_PARTS):
-                        return str(name or "unnamed").replace(" ", ".")
-    except (ValueError, MemoryError, OverflowError, RuntimeError, pickle.UnpicklingError):
-        pass
-    return ""
-
-
-CONFIG = "config.json"
-PIPELINE_INDEX = "model_index.json"
-SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 
 
 def weight_names(stems: Iterable[str] = ("diffusion_pytorch_model",)) -> list[str]:
@@ -174,10 +152,12 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def from_pretrained(kind: Any, folder: Path, dtype: Any) -> tuple[Any, dict[str, list[str]]]:
+def from_pretrained(
+    kind: Any, folder: Path, dtype: torch.dtype
+) -> tuple[Any, dict[str, list[str]]]:
     """Load a diffusers or transformers model, and return the library's report on its keys too."""
     files = weight_files(folder)
-    variant = next((one for one in ("fp16", "bf16") if f".{one}" in files[0].suffixes), None)
+    variant = next((name for name in ("fp16", "bf16") if f".{name}" in files[0].suffixes), None)
     options = {"use_safetensors": files[0].suffix == ".safetensors", "variant": variant}
     try:
         return kind.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True, **options)

@@ -80,7 +80,7 @@ def make_savable(model: DiTTransformer2DModel) -> None:
     """Make a DiT what `load_dit` will make of its checkpoint, or raise ValueError."""
     official_state_dict(model)
     embedders = [block.norm1.emb for block in model.transformer_blocks]
-    if len({tuple(p.requires_grad for p in one.parameters()) for one in embedders}) > 1:
+    if len({tuple(p.requires_grad for p in emb.parameters()) for emb in embedders}) > 1:
         raise ValueError(
             "A checkpoint holds one time and label embedder, and this DiT's are frozen in some "
             "blocks only. Freeze them in all or in none, or leave checkpoint out."
@@ -192,7 +192,7 @@ def to_diffusers(official: Weights) -> Weights:
 
 def official_spelling(key: str, file_keys: list[str]) -> str:
     """Return a diffusers key as an official file with these keys has it, or would have it."""
-    written = {unwrapped(one): one for one in file_keys}
+    written = {unwrapped(name): name for name in file_keys}
     key = re.sub(r"^transformer_blocks\.\d+\.norm1\.emb\.", _EMBEDDER, key)
     block = re.match(r"transformer_blocks\.(\d+)\.", key)
     pairs = _key_pairs(int(block[1]) + 1 if block else 0)

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKL, AutoencoderTiny, DiTTransformer2DModel
 
+from ditlab.common._checks import one_of
 from ditlab.common._compiler import check_compiler, miscompiles
 from ditlab.common._kernels import has_bf16, has_onednn
 from ditlab.common._timing import measure_all
 from ditlab.fast import _decoder
 from ditlab.fast._dit import Block, FastDiT
+from ditlab.vae import VAE
 
 # The most exact first. docs/fast.md says which have been scored.
 DIT_FORMS = ("fp32", "fp32-packed", "fp16", "bf16", "bf16-packed", "int8")
@@ -19,7 +21,7 @@ VAE_FORMS = ("fp32", "fp32-winograd", "bf16")
 _WORTH_IT = 0.9  # a lower precision must take at most this share of the time
 
 
-def forms(model: Any) -> list[str]:
+def forms(model: DiTTransformer2DModel | VAE) -> list[str]:
     """Return the precisions and kernels among which `accelerate` chooses for this DiT or VAE."""
     known, device = _known_forms(model), model.device
     on_x86 = device.type == "cpu" and has_onednn()
@@ -36,8 +38,12 @@ def forms(model: Any) -> list[str]:
 
 
 def accelerate(
-    model: Any, form: str | None = None, *, compile: bool | None = None, verbose: bool = True
-) -> Any:
+    model: DiTTransformer2DModel | VAE,
+    form: str | None = None,
+    *,
+    compile: bool | None = None,
+    verbose: bool = True,
+) -> FastDiT | VAE:
     """Return a faster copy of a DiT, for `sample_latents`, or of a VAE, for `decode`.
 
     The copy shares nothing with `model`, which stays as it is. Its `form` says what was chosen.
@@ -58,11 +64,12 @@ def accelerate(
         raise ValueError("Only a DiT is compiled. Leave `compile` out for a VAE.")
     if form is None:
         probe = functools.partial(_block_probe, compiles=compiles) if is_dit else _conv_probe
-        times = _time({one: probe(model, one) for one in choices})
+        times = _time({name: probe(model, name) for name in choices})
         form = _fastest(times)
-        reason = " Probe: " + ", ".join(f"{one} {ms:.3g} ms" for one, ms in times.items()) + "."
+        reason = " Probe: " + ", ".join(f"{name} {ms:.3g} ms" for name, ms in times.items()) + "."
     else:
-        form, reason = _checked(form, model, choices), ""
+        allowed = [name for name in _known_forms(model) if name in (*choices, "bf16", "fp16")]
+        form, reason = one_of(f"form, for this model on {model.device.type},", form, allowed), ""
     if is_dit:
         fast = FastDiT(model, form)
         if compiles:
@@ -77,7 +84,7 @@ def accelerate(
     return fast
 
 
-def _known_forms(model: Any) -> tuple[str, ...]:
+def _known_forms(model: DiTTransformer2DModel | VAE) -> tuple[str, ...]:
     if isinstance(model, AutoencoderKL):
         return VAE_FORMS
     if isinstance(model, AutoencoderTiny):  # too narrow for Winograd to pay
@@ -92,23 +99,12 @@ def _known_forms(model: Any) -> tuple[str, ...]:
     usual = {"activation_fn": "gelu-approximate", "norm_elementwise_affine": False}
     if unusual := [name for name, value in usual.items() if model.config[name] != value]:
         raise ValueError(f"This DiT's {unusual[0]} is not the official one. Sample it as it is.")
-    layers = (one for one in model.transformer_blocks.modules() if hasattr(one, "in_features"))
+    layers = (part for part in model.transformer_blocks.modules() if hasattr(part, "in_features"))
     if any(type(layer) is not torch.nn.Linear for layer in layers):
         raise ValueError(
             "This DiT has adapters or quantised layers. Merge them, or use it as it is."
         )
     return DIT_FORMS
-
-
-def _checked(form: Any, model: Any, choices: list[str]) -> str:
-    name = str(form).strip().lower()
-    allowed = [one for one in _known_forms(model) if one in (*choices, "bf16", "fp16")]
-    if name not in allowed:
-        raise ValueError(
-            f"This model has no form {form!r} on this machine's {model.device.type}. "
-            f"Choose from {allowed}, or leave it out."
-        )
-    return name
 
 
 def _compiles(device: torch.device, wanted: bool | None) -> tuple[bool, str]:
@@ -130,23 +126,23 @@ def _compiles(device: torch.device, wanted: bool | None) -> tuple[bool, str]:
     return True, ""
 
 
-def _block_probe(model: Any, form: str, compiles: bool) -> Callable[[], Any]:
+def _block_probe(model: DiTTransformer2DModel, form: str, compiles: bool) -> Callable[[], Any]:
     """Return one block's work on a few hundred tokens, or a few thousand on a GPU."""
     block, config = Block(model.transformer_blocks[0], form), model.config
     tokens = (config.sample_size // config.patch_size) ** 2
     count = max(1, (512 if model.device.type == "cpu" else 4096) // tokens)
     width, wide = len(block.out.bias), len(block.up.bias)
-    x, hidden = (_ramp(model.device, count, tokens, one) for one in (width, wide))
+    x, hidden = (_ramp(model.device, count, tokens, size) for size in (width, wide))
     if not compiles:
         return functools.partial(block, x, _ramp(model.device, count, 6 * width))
     # Compiling every form would take minutes. Once compiled, little but the matmuls is left.
     x, hidden = x.to(block.up.dtype), hidden.to(block.up.dtype)
     work = (block.qkv, x), (block.out, x), (block.up, x), (block.down, hidden)
-    return lambda: [layer.kernel(one) for layer, one in work]
+    return lambda: [layer.kernel(given) for layer, given in work]
 
 
-def _conv_probe(vae: Any, form: str) -> Callable[[], Any]:
-    layers = [one for one in vae.decoder.modules() if isinstance(one, torch.nn.Conv2d)]
+def _conv_probe(vae: VAE, form: str) -> Callable[[], Any]:
+    layers = [layer for layer in vae.decoder.modules() if isinstance(layer, torch.nn.Conv2d)]
     layer = _decoder.convert(layers[-2], form)  # the last one only makes the three colours
     x = _ramp(vae.device, 1, 64, 64, layer.in_channels).movedim(-1, 1)  # channels last
     return functools.partial(layer, x.to(layer.weight.dtype))

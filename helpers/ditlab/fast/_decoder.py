@@ -1,13 +1,14 @@
 """A VAE with faster convolutions."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 # Winograd's F(4x4, 3x3), with the interpolation points 0, 1, -1, 2, -2 and infinity: 36
 # multiplications give a 4x4 tile of outputs, for which a direct convolution takes 144.
-_FOR_INPUT: list[Any] = [
+_FOR_INPUT = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
     [0, 4, -4, -1, 1, 0],
@@ -15,7 +16,7 @@ _FOR_INPUT: list[Any] = [
     [0, 2, -1, -2, 1, 0],
     [0, 4, 0, -5, 0, 1],
 ]
-_FOR_KERNEL: list[Any] = [
+_FOR_KERNEL: list[list[float]] = [
     [1 / 4, 0, 0],
     [-1 / 6, -1 / 6, -1 / 6],
     [-1 / 6, 1 / 6, -1 / 6],
@@ -28,7 +29,7 @@ _TILES_AT_ONCE = 128  # few enough to stay in the CPU's cache
 _FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than they save
 
 
-def _in_two_dimensions(rows: list[Any]) -> torch.Tensor:
+def _in_two_dimensions(rows: Sequence[Sequence[float]]) -> torch.Tensor:
     matrix = torch.tensor(rows, dtype=torch.float32)
     return torch.kron(matrix, matrix)
 
@@ -43,9 +44,9 @@ class Winograd(torch.nn.Conv2d):
         """Return the three transforms. They are kept for as long as the weights stay the same."""
         weight = self.weight.detach()
         if self.kept is None or not torch.equal(self.kept[0], weight):
-            before, kernel, after = map(_in_two_dimensions, (_FOR_INPUT, _FOR_KERNEL, _FOR_OUTPUT))
+            before, after = _in_two_dimensions(_FOR_INPUT), _in_two_dimensions(_FOR_OUTPUT)
             # (out, in, 3, 3) -> (9, in * out), and then 36 matrices of (in, out)
-            weights = kernel @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+            weights = _in_two_dimensions(_FOR_KERNEL) @ weight.permute(2, 3, 1, 0).reshape(9, -1)
             self.kept = weight.clone(), before, weights.view(36, self.in_channels, -1), after
         return self.kept[1:]
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from diffusers import DiTTransformer2DModel
+from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention, silu
 
@@ -21,13 +22,13 @@ _FEW_TOKENS = 256  # all their attention scores still fit in the CPU's cache
 class Block(torch.nn.Module):
     """One transformer block. Matmuls are in `form`; norms and the residual stay in float32."""
 
-    def __init__(self, source: Any, form: str) -> None:
+    def __init__(self, source: BasicTransformerBlock, form: str) -> None:
         super().__init__()
 
-        def joined(*layers: Any) -> Any:
-            biases = [one.weight[:, 0] * 0 if one.bias is None else one.bias for one in layers]
-            weight = torch.cat([one.weight for one in layers])
-            return linear_layer(form, weight.detach(), torch.cat(biases).detach())
+        def joined(*layers: torch.nn.Linear) -> Any:
+            biases = [fc.weight[:, 0] * 0 if fc.bias is None else fc.bias.data for fc in layers]
+            weight = torch.cat([fc.weight.detach() for fc in layers])
+            return linear_layer(form, weight, torch.cat(biases).detach())
 
         attention = source.attn1
         self.heads, self.eps = attention.heads, (source.norm1.norm.eps, source.norm3.eps)
@@ -108,7 +109,7 @@ class FastDiT(torch.nn.Module):
         timestep: torch.Tensor,
         class_labels: torch.Tensor,
         return_dict: bool = True,
-    ) -> Any:
+    ) -> Transformer2DModelOutput | tuple[torch.Tensor]:
         inputs = hidden_states.float(), timestep.expand(len(hidden_states)), class_labels
         if self._run_all is FastDiT._predict:
             output = self._predict(*inputs)
@@ -192,5 +193,5 @@ class FastDiT(torch.nn.Module):
     state_dict = load_state_dict = save_pretrained = _refuse
 
 
-def _float_copy(modules: list[Any]) -> torch.nn.ModuleList:
+def _float_copy(modules: list[torch.nn.Module]) -> torch.nn.ModuleList:
     return copy.deepcopy(torch.nn.ModuleList(modules)).float()
