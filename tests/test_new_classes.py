@@ -4,6 +4,7 @@ from PIL import Image
 
 import ditlab
 from ditlab import training
+from ditlab.dit import _labels
 from support import EXPECTED, NAMES, seeded
 
 RECIPE = training.Recipe(steps=2, batch_size=4, label_dropout=0)
@@ -78,9 +79,9 @@ def test_keep_holds_the_old_classes_in_place():
     # guided steps blow a small change up until it is as large as a big one.
     foxes = ditlab.sample_latents(wider, ["fox"] * 4, sampler="ddim", steps=8, seed=50)
     t = torch.tensor([200] * 4 + [500] * 4)
-    signal = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
+    alpha_bar = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
     noise = torch.randn(8, 4, 16, 16, generator=seeded())
-    noisy = signal.sqrt() * foxes.repeat(2, 1, 1, 1) + (1 - signal).sqrt() * noise
+    noisy = alpha_bar.sqrt() * foxes.repeat(2, 1, 1, 1) + (1 - alpha_bar).sqrt() * noise
     labels = torch.full_like(t, ditlab.class_names(wider).index("fox"))
 
     @torch.no_grad()
@@ -92,3 +93,10 @@ def test_keep_holds_the_old_classes_in_place():
         return (predicted_noise(run.model) - predicted_noise(wider)).square().mean()
 
     assert drift(keep="fox") < 0.4 * drift()
+
+
+def test_adding_costs_names_plus_classes(named, monkeypatch):
+    calls, tidy = [], _labels._tidy
+    monkeypatch.setattr(_labels, "_tidy", lambda name: calls.append(name) or tidy(name))
+    wider = training.add_classes(named, [f"class {n}" for n in range(200)])
+    assert len(ditlab.class_names(wider)) == 210 and len(calls) < 4 * 210

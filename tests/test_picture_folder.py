@@ -231,3 +231,63 @@ def test_an_odd_exif_tag_does_not_stop_a_rotated_photo(tmp_path):
     image.save(tmp_path / "b.png", exif=b"Exif\0\0nonsense")
     turned, plain = read_folder(tmp_path, 32).images
     assert turned.getpixel((28, 3))[1] < 60 < plain.getpixel((28, 3))[1]
+
+
+def test_a_pixel_dits_size(tmp_path):
+    put(tmp_path, "a.png")
+    assert read_folder(tmp_path, 28).images[0].size == (28, 28)
+
+
+@pytest.mark.parametrize("above", ["", "project/"])
+@pytest.mark.parametrize("name", ["reg", "Reg_images", "regularization"])
+def test_kohyas_regularisation_pictures_are_left_out(tmp_path, above, name):
+    put(tmp_path, f"{above}img/10_zq star/a.png", f"{above}{name}/1_star/a.png")
+    with pytest.warns(UserWarning) as notices:
+        pictures = read_folder(tmp_path, 16)
+    assert f"{name}: regularisation" in str(notices[0].message)
+    assert (pictures.class_names, len(pictures.images)) == (["10_zq star"], 1)
+    assert len(read_folder(tmp_path, 16, as_is=True).images) == 2
+    assert len(read_folder(tmp_path / above / name, 16, as_is=True).images) == 1
+
+
+ROWS = '{"file_name": "images/b.png", "text": "a café, at night"}\n'
+ROWS += '{"file_name": "images/a.png", "text": " a\\nstar"}\n'
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.jsonl", ROWS),
+        ("metadata.jsonl", "\ufeff" + ROWS.replace("\n", "\r\n\r\n").replace("text", "caption")),
+        ("metadata.jsonl", ROWS.replace("images/", ".\\\\images\\\\")),
+        ("images/metadata.jsonl", ROWS.replace("images/", "").replace("text", "prompt")),
+        (
+            "metadata.csv",
+            '\ufefffile_name,text\r\nimages/a.png,"a\nstar"\r\nimages/b.png,"a café, at night"\r\n',
+        ),
+    ],
+)
+def test_captions_from_a_table(tmp_path, name, text):
+    put(tmp_path, "images/a.png", "images/b.png", "images/c.png")
+    (tmp_path / name).write_bytes(text.encode())
+    for folder in (tmp_path, tmp_path / "images"):
+        assert read_folder(folder, 16).captions == ["a star", "a café, at night", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ROWS[:30], r"metadata\.jsonl \("),
+        (ROWS.replace("file_name", "image"), "no file_name"),
+        (ROWS.replace("text", "words"), "none of the columns text"),
+        (ROWS.replace("b.png", "gone.png"), r"images/gone\.png in metadata\.jsonl"),
+        (ROWS, r"images/a\.png in metadata\.jsonl"),
+    ],
+)
+def test_what_a_table_cannot_give_is_named(tmp_path, text, message):
+    put(tmp_path, "images/a.png", "images/b.png")
+    (tmp_path / "images" / "a.txt").write_text("its own")
+    (tmp_path / "metadata.jsonl").write_text(text, encoding="utf-8")
+    with pytest.warns(UserWarning, match=message):
+        assert read_folder(tmp_path, 16).captions[0] == "its own"

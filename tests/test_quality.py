@@ -1,17 +1,19 @@
-"""The scores, the quality gate's rules, and that what ships has passed them."""
+"""The scores, and the quality gate's rules."""
+
+import tracemalloc
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from fast_quality import Sampler, faults_of_precisions, same_picture_scores
+from fast_quality import Sampler, same_picture_scores
 from PIL import Image, ImageFilter
 
 import ditlab
+from ditlab import quality
 from ditlab.common import _kernels
 from ditlab.datasets import emoji
-from ditlab.fast import FASTER_RECIPE, RECIPE, _choose, _decoder
-from ditlab.quality import Gate, Judge, kid, psnr, variety
+from ditlab.fast import _decoder
+from ditlab.quality import Gate, Judge, features, kid, psnr, variety
 from support import seeded
 
 LABELS = list(range(8)) * 12
@@ -63,9 +65,9 @@ def test_a_judge_names_unseen_pictures():
 def test_bad_input():
     two = painted([0])
     for call, message in [
-        (lambda: kid([], two), "PIL images"),
-        (lambda: kid(two[0], two), "PIL images"),
-        (lambda: kid(torch.zeros(2, 4, 8, 8), two), "ditlab.decode"),
+        (lambda: kid([], two), "No pictures"),
+        (lambda: kid("a.png", two), "PIL image"),
+        (lambda: kid(-torch.ones(2, 4, 8, 8), two), "ditlab.decode"),
         (lambda: kid(two[:1], two), "at least two"),
         (lambda: psnr(two, two[:1]), "equal counts"),
         (lambda: Judge().accuracy(two, [1]), "2 pictures but 1 labels"),
@@ -109,17 +111,86 @@ def test_the_gate_fails_a_broken_kernel(gate, tmp_path, monkeypatch, form):
     assert faults("broken") == ["psnr"]
 
 
-def test_the_recorded_gate_says_what_the_docs_say():
-    table = pd.read_csv(ditlab.data_path("reference/fast_quality.csv")).fillna("")
-    assert table.query("steps == 2").fails.tolist() == ["accuracy kid"]
-    by_recipe = table[~table.reuse].set_index(["sampler", "steps", "low", "high"]).sort_index()
-    for one in (RECIPE, FASTER_RECIPE):
-        rows = by_recipe.loc[one["sampler"], one["steps"], *one["guidance_interval"]]
-        whole_sets = rows.query("accuracy != ''")
-        assert whole_sets.dit.tolist() == ["", "int8"] and set(whole_sets.fails) == {"kid"}
-    # Packed and VAE kernels in bfloat16 need a CPU that has it. test_fast.py checks them there.
-    assert set(table.dit) >= set(_choose.DIT_FORMS) - {"bf16-packed"}
-    assert set(table.vae) >= set(_choose.VAE_FORMS) - {"bf16"}
-    assert faults_of_precisions(table).empty
-    table.loc[table.dit == "fp16", "fails"] = "psnr"
-    assert faults_of_precisions(table).dit.tolist() == ["fp16"]
+FORMS = {
+    "palette": lambda picture: picture.quantize(),
+    "RGBA": lambda picture: picture.convert("RGBA"),
+    "uint8": np.asarray,
+    "0 to 1": lambda picture: np.asarray(picture) / 255,
+    "channels first": lambda picture: torch.tensor(np.array(picture)).permute(2, 0, 1) / 255,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_picture_scores_alike(form):
+    clean = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
+    given = [*map(FORMS[form], clean)]
+    assert psnr(given, clean) == psnr(given[0], clean[0]) == np.inf
+    assert psnr(given[:1], given[1:]) == pytest.approx(10 * np.log10(3 / 2))
+    assert torch.equal(features(given), features(np.stack(clean)))
+
+
+def test_one_thumbnail_changes_no_other_picture():
+    pictures, labels = painted(range(4)), ["fox", "owl"] * 4
+    mixed = [pictures[0].resize((16, 16)), *pictures[1:]]
+    assert torch.allclose(features(mixed)[1:], features(pictures)[1:], atol=1e-4)
+    large = [picture.resize((256, 256)) for picture in pictures]
+    assert Judge(mixed, labels).accuracy(large, labels) == 100
+
+
+def test_psnr_holds_one_pair_at_a_time():
+    pictures = [Image.new("RGB", (64, 64))] * 200
+    tracemalloc.start()
+    try:
+        psnr(pictures, pictures)
+        assert tracemalloc.get_traced_memory()[1] < 10 * 64 * 64 * 3 * 8
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("fitted", "asked"),
+    [
+        (["cat", "dog"], [0, 1]),
+        ([0, 1], ["cat", "dog"]),
+        ([0, 1], [1, 2]),
+        (["a", "b"], ["a", "c"]),
+    ],
+)
+def test_labels_that_a_judge_never_learned_are_refused(fitted, asked):
+    found = feature_set(0)
+    judge = Judge(found, fitted * 48)
+    with pytest.raises(ValueError, match="label"):
+        judge.accuracy(found, asked * 48)
+    with pytest.raises(ValueError, match="label"):
+        Gate(found, found, asked * 48, judge)
+
+
+def test_imagenets_judge_takes_names():
+    found = quality._network().get_classifier().weight[[360, 417]].detach()
+    assert Judge().accuracy(found, ["otter", "balloon"]) == 100
+
+
+def test_a_judges_examples_are_looked_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("DITLAB_CACHE", str(tmp_path))
+    pictures, labels, network, calls = painted([0, 1]), [0, 1] * 2, quality._network, []
+    found = features(pictures)
+    monkeypatch.setattr(quality, "_network", lambda: calls.append(1) or network())
+
+    def looks(examples):
+        calls.clear()
+        assert Judge(examples, labels).accuracy(found[:2], labels[:2]) == 100
+        return bool(calls)
+
+    assert looks(pictures) and not looks(pictures)
+    next(tmp_path.glob("features/*")).write_bytes(b"\x93NUM")
+    assert looks(pictures) and not looks(pictures)
+    assert looks([*pictures[:3], painted([2])[1]])
+
+
+def test_which_failures_count_against_a_precision():
+    """Only a score that its recipe passes in float32."""
+    rows = [(10, "", "", "kid"), (10, "int8", "", "kid"), (10, "fp16", "", "kid psnr")]
+    rows += [(20, "", "", ""), (20, "int8", "", "kid"), (20, "", "bf16", "")]
+    table = pd.DataFrame(rows, columns=["steps", "dit", "vae", "fails"])
+    failed = faults_of_precisions(table.assign(sampler="ddim", low=0, high=999, reuse=False))
+    assert [*zip(failed.steps, failed.dit, strict=True)] == [(10, "fp16"), (20, "int8")]

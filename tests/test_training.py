@@ -7,8 +7,17 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 import ditlab
-from ditlab.training import Recipe, _optimizers, diffusion_loss, fit, new_dit, train, variance_loss
-from support import DATA, TINY, assert_near, stock_tiny
+from ditlab.training import (
+    Recipe,
+    _loop,
+    add_classes,
+    diffusion_loss,
+    fit,
+    new_dit,
+    train,
+    variance_loss,
+)
+from support import DATA, TINY, assert_near, seeded, stock_tiny
 
 # Class "low" is all -1, and class "high" all +1.
 LABELS = torch.tensor([0, 1] * 4)
@@ -36,10 +45,10 @@ def trained():
 
 def test_muon_takes_the_same_step_in_float32_where_bfloat16_is_emulated(monkeypatch):
     def stepped(native):
-        monkeypatch.setattr(_optimizers, "has_bf16", lambda _: native)
+        monkeypatch.setattr(_loop, "has_bf16", lambda _: native)
         weight = torch.zeros(16, 32, requires_grad=True)
         weight.grad = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
-        _optimizers.Muon([weight]).step()
+        _loop.Muon([weight]).step()
         return weight.detach()
 
     assert 0 < torch.dist(stepped(True), stepped(False)) < 0.05 * stepped(True).norm()
@@ -83,14 +92,14 @@ def test_all_blocks_see_the_same_dropped_labels(tiny):
 
 def test_variance_loss_is_the_kl_divergence():
     now, before = ditlab.alpha_bars()[[7, 6]]
-    beta, blend, miss = 1 - now / before, 0.4, 0.7
+    beta, variance, miss = 1 - now / before, 0.4, 0.7
     smallest = beta * (1 - before) / (1 - now)
     true = Normal(0.0, smallest.sqrt())
     model = Normal(
         miss * beta / ((1 - beta) * (1 - now)).sqrt(), (beta**0.7 * smallest**0.3).sqrt()
     )
     ones = torch.ones(1, 4, 2, 2)
-    loss = variance_loss(blend * ones, miss**2 * ones, torch.tensor([7]))
+    loss = variance_loss(variance * ones, miss**2 * ones, torch.tensor([7]))
     assert_near(loss, kl_divergence(true, model).float(), 1e-6)
 
 
@@ -225,3 +234,53 @@ def test_subnormals_are_flushed_only_while_it_trains():
 
     fit(torch.nn.Linear(1, 1), loss, Recipe(steps=1))
     assert seen == [True] and not is_flushed()
+
+
+@pytest.mark.parametrize("prediction", ["noise", "velocity"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_each_kind_resumes_takes_classes_and_remembers_what_it_predicts(
+    tmp_path, prediction, channels
+):
+    model = add_classes(fresh(channels=channels, prediction=prediction), "new")
+    job, path = (model, LATENTS[:, :channels], ["new", "high"] * 4, SHORT), tmp_path / "run.pt"
+    train(*job, keep="low", checkpoint=path, stop_at=3)
+    resumed, loaded = train(*job, keep="low", checkpoint=path), ditlab.load_dit(path, device="cpu")
+    assert resumed.losses == pytest.approx(train(*job, keep="low").losses)
+    assert ditlab.prediction_of(resumed.model) == ditlab.prediction_of(loaded) == prediction
+    drawn = [ditlab.sample_latents(dit, "new", steps=3) for dit in (resumed.model, loaded)]
+    assert drawn[0].shape == (1, channels, 4, 4) and torch.equal(*drawn)
+
+
+def test_a_velocity_dit_learns_pixels():
+    model = fresh(width=32, depth=1, channels=1, prediction="velocity")
+    recipe = Recipe(steps=150, batch_size=32, learning_rate=1e-2)
+    model = train(model, LATENTS[:, :1], LABELS, recipe).model
+    pixels = ditlab.sample_latents(model, LABELS, sampler="euler", steps=10, cfg_scale=1)
+    assert (pixels - LATENTS[:, :1]).abs().mean() < 0.2
+
+
+def test_the_velocity_loss_has_sits_convention():
+    model, seen = fresh(prediction="velocity"), {}
+    model.register_forward_pre_hook(
+        lambda _, x, named: seen.update(named, x=x[0]), with_kwargs=True
+    )
+    loss, generator = diffusion_loss(model, LATENTS, LABELS, seeded()), seeded()
+    t = torch.randn(8, generator=generator).sigmoid().view(-1, 1, 1, 1)
+    noise = torch.randn(LATENTS.shape, generator=generator)
+    assert_near(seen["timestep"], t.flatten(), 0)
+    assert_near(seen["x"], t * LATENTS + (1 - t) * noise, 1e-6)
+    assert_near(loss, (LATENTS - noise).square().mean(), 1e-6)  # a new DiT outputs zeros
+
+
+@pytest.mark.parametrize("scale", [0.5, 127.5])
+def test_pixels_of_another_range_are_named(scale):
+    with pytest.warns(UserWarning, match="run from 0 to.*to_pixels"):
+        train(fresh(channels=1), (LATENTS[:, :1] + 1) * scale, LABELS, SHORT, stop_at=1)
+
+
+def test_log_gets_each_step_once(tmp_path):
+    seen, job = [], (fresh(), LATENTS, LABELS, SHORT)
+    options = {"checkpoint": tmp_path / "run.pt", "log": lambda *pair: seen.append(pair)}
+    train(*job, **options, stop_at=3)
+    losses = train(*job, **options).losses
+    assert seen == list(enumerate(losses, 1)) and type(seen[0][1]) is float

@@ -2,14 +2,10 @@
 
 from ditlab.datasets._folder import Pictures, read_folder
 from ditlab.datasets.emoji import emoji_folder
-from ditlab.training._classes import add_classes
-from ditlab.training._dit import diffusion_loss, train, variance_loss
-from ditlab.training._loop import Trained, fit
+from ditlab.training._dit import add_classes, diffusion_loss, new_dit, train, variance_loss
+from ditlab.training._loop import Recipe, Trained, default_optimizers, fit
 from ditlab.training._lora import Lora, train_lora
-from ditlab.training._new_dit import new_dit
-from ditlab.training._optimizers import default_optimizers
 from ditlab.training._processes import own_rows
-from ditlab.training._run import Recipe
 
 __all__ = [
     "Lora",

@@ -1,80 +1,175 @@
-"""The DiT's loss, and the training loop set up for it."""
+"""A new DiT, more classes for a trained one, the DiT's losses, and the loop set up for them."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from diffusers import DiTTransformer2DModel
 
+from ditlab import diffusion
+from ditlab.common._checks import one_of, seed_number, whole_number
+from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
-from ditlab.diffusion import TRAIN_STEPS
-from ditlab.dit._labels import class_ids
+from ditlab.dit._labels import CLASS_NAMES_KEY, Labels, Names, class_ids, class_names, read_labels
+from ditlab.dit._model import empty_dit, fill, prediction_of, to_diffusers, to_official
 from ditlab.dit._sample import alpha_bars, sample_latents
-from ditlab.training._classes import training_labels
-from ditlab.training._loop import Trained, fit
+from ditlab.specs import DiTSizes
+from ditlab.training._loop import Recipe, Trained, check_options, fit
 from ditlab.training._processes import own_rows
-from ditlab.training._run import Recipe
 
 MAX_WEIGHT = 30.0
 _KEEP_WEIGHT, _KEPT_PICTURES = 4.0, 96
 
 
+def new_dit(
+    class_names: Sequence[str],
+    *,
+    channels: int = 4,
+    prediction: str = "noise",
+    latent_size: int = 16,
+    width: int = 128,
+    depth: int = 4,
+    num_heads: int = 4,
+    patch_size: int = 2,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> DiTTransformer2DModel:
+    """Return an untrained DiT for inputs of shape (channels, latent_size, latent_size).
+
+    It starts as the paper's does: every block is the identity and the output is zero. All blocks
+    share one time and label embedder, and none drops labels by itself.
+
+    Args:
+        channels: 4 for the VAE's latents, and 1 or 3 for grey or RGB pixels from -1 to 1.
+        prediction: "noise", with a variance beside it, as in the DiT paper; or "velocity", as in
+            SiT and flow matching.
+    """
+    if isinstance(class_names, str) or not all(isinstance(name, str) for name in class_names):
+        raise ValueError(f"class_names must be a list of strings, not {class_names!r}.")
+    width, channels = whole_number("width", width, 4), whole_number("channels", channels, 1)
+    prediction = one_of("prediction", prediction, diffusion.PREDICTIONS)
+    sizes = DiTSizes(
+        width=width,
+        depth=whole_number("depth", depth, 1),
+        num_heads=whole_number("num_heads", num_heads, 1),
+        mlp_width=4 * width,
+        latent_size=whole_number("latent_size", latent_size, 1),
+        patch_size=whole_number("patch_size", patch_size, 1),
+        num_classes=whole_number("The number of class names", len(class_names), 1),
+        in_channels=channels,
+        out_channels=channels if prediction == "velocity" else 2 * channels,
+    )
+    if width % 4:
+        raise ValueError(f"width must be a multiple of 4 for the position table, not {width}.")
+    if sizes.latent_size % sizes.patch_size:
+        raise ValueError(f"latent_size must be a multiple of {patch_size}, not {latent_size}.")
+    model = empty_dit(sizes, class_names, prediction)
+    weights = to_official({k: torch.zeros(p.shape) for k, p in model.named_parameters()})
+    generator = torch.Generator().manual_seed(seed_number(seed))
+    for key, tensor in weights.items():
+        if key.endswith("bias") or key.startswith("final_layer") or "adaLN" in key:
+            continue
+        if key.startswith(("t_embedder", "y_embedder")):
+            tensor.normal_(std=0.02, generator=generator)
+        else:
+            torch.nn.init.xavier_uniform_(tensor.view(len(tensor), -1), generator=generator)
+    return fill(model, to_diffusers(weights), pick_device(device), torch.float32)
+
+
+def add_classes(model: DiTTransformer2DModel, names: str | Sequence[str]) -> DiTTransformer2DModel:
+    """Return a copy of a DiT with these classes after its own.
+
+    The old classes keep their numbers, and they and the null label compute exactly what they did.
+    A new class starts as a copy of the null label, so it draws anything until it is trained.
+    """
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if not isinstance(model, DiTTransformer2DModel):
+        raise ValueError(f"Pass a DiT from ditlab.load_dit, not a {type(model).__name__}.")
+    new = [names] if isinstance(names, str) else names if isinstance(names, Sequence) else []
+    if not new or not all(isinstance(name, str) and name.strip() for name in new):
+        raise ValueError(f"names must be a name or a list of names, not {names!r}.")
+    known = Names(class_names(model))
+    for name in new:
+        if taken := known.matches(name):
+            raise ValueError(
+                f"{name!r} already names class {taken[0]}, {known.names[taken[0]]!r}. Train that "
+                "class as it is, or choose another name."
+            )
+        known.add(str(name))
+
+    model, count = copy.deepcopy(model), len(known.names)
+    for embedder in {block.norm1.emb.class_embedder for block in model.transformer_blocks}:
+        old = embedder.embedding_table.weight  # its last row is the null label's
+        rows = torch.cat([old, old[-1:].expand(len(new), -1)]).detach()
+        table = torch.nn.Embedding.from_pretrained(rows, freeze=not old.requires_grad)
+        embedder.embedding_table, embedder.num_classes = table.train(model.training), count
+    model.register_to_config(num_embeds_ada_norm=count, **{CLASS_NAMES_KEY: known.names})
+    return model
+
+
 def train(
     model: DiTTransformer2DModel,
     latents: torch.Tensor,
-    labels: Any,
+    labels: Labels,
     recipe: Recipe,
     *,
-    keep: Any = None,
+    keep: Labels | None = None,
     checkpoint: PathLike | None = None,
     save_every: int = 100,
     stop_at: int | None = None,
-    callback: Callable[[int, Any], object] | None = None,
+    log: Callable[[int, float], object] | None = None,
+    callback: Callable[[int, DiTTransformer2DModel], object] | None = None,
     callback_every: int = 100,
     bf16: bool = False,
     compile_blocks: bool = False,
     progress: bool = True,
 ) -> Trained:
-    """Train a copy of a DiT on latents (n, 4, h, w) and their n labels. `fit` has the options.
+    """Train a copy of a DiT on n latents and their labels. `fit` has the other options.
 
-    The model comes from `new_dit`, or from `ditlab.load_dit` to fine-tune, and is left as it is.
-    Labels are class names or numbers. Those from `read_folder` go to the classes of their names.
-    `keep` lists classes that the model should go on drawing as it does now. Each step then also
-    holds a batch of its own pictures of them to its first predictions.
+    Args:
+        model: from `new_dit`, or from `ditlab.load_dit` to fine-tune. It is left as it is.
+        latents: (n, channels, h, w), from `ditlab.encode`; for a pixel DiT, `ditlab.to_pixels`.
+        labels: class names or numbers. Those from `read_folder` go to the classes of their names.
+        keep: classes that the model should go on drawing as it does now. Each step then also holds
+            a batch of its own pictures of them to its first predictions.
     """
+    check_options(recipe, save_every, stop_at, log, callback, callback_every)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if "num_embeds_ada_norm" not in getattr(model, "config", ()):
+        raise ValueError(f"train takes a DiT, not a {type(model).__name__}. fit takes any model.")
     if checkpoint is not None and not isinstance(model, DiTTransformer2DModel):
         raise ValueError(
             f"A checkpoint holds a plain DiT, not a {type(model).__name__}. Merge or unwrap it, "
             "or leave checkpoint out."
         )
-    model = model if isinstance(model, DiTTransformer2DModel) else copy.deepcopy(model).eval()
-    labels = torch.tensor(training_labels(model, labels))
-    latents = _checked_latents(model, latents, len(labels))
+    classes = _classes_to_train(model, labels)
+    latents = _checked_latents(model, latents, len(classes))
     kept = () if keep is None else _own_pictures(model, keep, progress)
     teacher = _for_inference(model) if kept else None
 
     def loss(dit: DiTTransformer2DModel, generator: torch.Generator, _: int) -> torch.Tensor:
-        batch = torch.randint(len(latents), (recipe.batch_size,), generator=generator)
+        rows = torch.randint(len(latents), (recipe.batch_size,), generator=generator)
         dropout = recipe.label_dropout
-        error = diffusion_loss(dit, latents[batch], labels[batch], generator, label_dropout=dropout)
+        error = diffusion_loss(dit, latents[rows], classes[rows], generator, label_dropout=dropout)
         if not kept:
             return error
-        batch = torch.randint(len(kept[0]), (recipe.batch_size,), generator=generator)
-        inputs = _noised(dit, kept[0][batch], kept[1][batch], generator, dropout)
+        rows = torch.randint(len(kept[0]), (recipe.batch_size,), generator=generator)
+        batch = _noised(dit, kept[0][rows], kept[1][rows], generator, dropout)
         with torch.no_grad():
-            before = _output(teacher, inputs)
-        return error + _KEEP_WEIGHT * inputs.weighted((_output(dit, inputs) - before) ** 2)
+            before = batch.output_of(teacher)
+        return error + _KEEP_WEIGHT * (batch.weight * (batch.output_of(dit) - before) ** 2).mean()
 
     return fit(
         model,
         loss,
         recipe,
-        data=(latents, labels, *kept[1:]),
+        data=(latents, classes, *kept[1:]),
         checkpoint=checkpoint,
         save_every=save_every,
         stop_at=stop_at,
+        log=log,
         callback=callback,
         callback_every=callback_every,
         bf16=bf16,
@@ -91,69 +186,66 @@ def diffusion_loss(
     *,
     label_dropout: float = 0.1,
 ) -> torch.Tensor:
-    """Return the loss on clean latents (n, 4, h, w) with class numbers (n,).
+    """Return the loss of what the model predicts, on clean latents (n, c, h, w) with labels (n,).
 
-    The CPU generator gives, in this order: timesteps, noise, and which labels are dropped.
+    The CPU generator gives, in this order: times, noise, and which labels are dropped.
     """
-    inputs = _noised(model, latents, labels, generator, label_dropout)
-    output, channels = _output(model, inputs), latents.shape[1]
-    error, blend = (output[:, :channels] - inputs.noise) ** 2, output[:, channels:]
-    loss = inputs.weighted(error)
-    return loss + variance_loss(blend, error.detach(), inputs.t) if blend.numel() else loss
+    if type(labels) is not torch.Tensor:  # names, or a folder's labels
+        labels = torch.tensor(class_ids(model, labels))
+    batch, channels = _noised(model, latents, labels, generator, label_dropout), latents.shape[1]
+    output = batch.output_of(model)
+    error, variance = (output[:, :channels] - batch.target) ** 2, output[:, channels:]
+    loss = (batch.weight * error).mean()
+    if prediction_of(model) == "velocity" or not variance.numel():
+        return loss
+    return loss + variance_loss(variance, error.detach(), batch.t)
 
 
-class _Noised(NamedTuple):
-    latents: torch.Tensor
+class _Batch(NamedTuple):
+    noisy: torch.Tensor
     t: torch.Tensor
     labels: torch.Tensor
-    noise: torch.Tensor
-    alpha_bar: torch.Tensor
+    target: torch.Tensor
+    weight: torch.Tensor
 
-    def weighted(self, error: torch.Tensor) -> torch.Tensor:
-        # Layout and class are settled at high noise, where the plain error is tiny. Weighting by
-        # 1 / alpha_bar, up to a cap, makes a short run spend its steps there.
-        return (error / self.alpha_bar.clamp(min=1 / MAX_WEIGHT)).mean()
+    def output_of(self, model: DiTTransformer2DModel) -> torch.Tensor:
+        return model(self.noisy, timestep=self.t, class_labels=self.labels).sample
 
 
 def _noised(
-    model: Any, latents: torch.Tensor, labels: torch.Tensor, rng: torch.Generator, dropout: float
-) -> _Noised:
-    count, device = len(latents), model.device
-    t = torch.randint(TRAIN_STEPS, (count,), generator=rng)
-    noise = torch.randn(latents.shape, generator=rng)
-    dropped = torch.rand(count, generator=rng) < dropout
+    model: DiTTransformer2DModel,
+    latents: torch.Tensor,
+    labels: torch.Tensor,
+    generator: torch.Generator,
+    label_dropout: float,
+) -> _Batch:
+    count, device, prediction = len(latents), model.device, prediction_of(model)
+    if prediction == "velocity":  # logit-normal (Esser and others, 2024): the middle is hardest
+        t = torch.randn(count, generator=generator).sigmoid()
+    else:
+        t = torch.randint(diffusion.TRAIN_STEPS, (count,), generator=generator)
+    noise = torch.randn(latents.shape, generator=generator)
+    dropped = torch.rand(count, generator=generator) < label_dropout
     labels = torch.where(dropped, model.config.num_embeds_ada_norm, labels.cpu())
-    latents, labels, t, noise = (one[own_rows(count)] for one in (latents, labels, t, noise))
-    noise = noise.to(device)
-    alpha_bar = _per_sample(alpha_bars()[t], noise)
-    noisy = alpha_bar.sqrt() * latents.to(device) + (1 - alpha_bar).sqrt() * noise
-    return _Noised(noisy, t.to(device), labels.to(device), noise, alpha_bar)
+    latents, labels, t, noise = (part[own_rows(count)] for part in (latents, labels, t, noise))
+    latents, noise = latents.to(device), noise.to(device)
+    weights = diffusion.alpha_sigma(prediction, t.numpy())
+    alpha, sigma = (_per_sample(torch.from_numpy(values), noise) for values in weights)
+    # Layout and class are settled at high noise, where the error of the noise is tiny. Weighting
+    # it by 1 / alpha_bar, up to a cap, makes a short run spend its steps there.
+    weight = (alpha**-2).clamp(max=MAX_WEIGHT if prediction == "noise" else 1)
+    noisy = diffusion.noised(latents, noise, alpha, sigma)
+    target = diffusion.target(prediction, latents, noise)
+    return _Batch(noisy, t.to(device), labels.to(device), target, weight)
 
 
-def _output(model: Any, inputs: _Noised) -> torch.Tensor:
-    return model(inputs.latents, timestep=inputs.t, class_labels=inputs.labels).sample
-
-
-def _for_inference(model: Any) -> Any:
-    is_ready = not model.training and model.dtype == torch.float32
-    return model if is_ready else torch.nn.Module.float(copy.deepcopy(model)).eval()
-
-
-def _own_pictures(model: Any, keep: Any, progress: bool) -> tuple[torch.Tensor, ...]:
-    """Return rough latents of these classes, up to four of each, and their labels."""
-    classes = torch.tensor(class_ids(model, keep))
-    labels = classes.repeat(min(4, max(1, _KEPT_PICTURES // len(classes))))
-    options: dict[str, Any] = {"sampler": "dpm++", "steps": 8, "guidance_interval": (200, 800)}
-    return sample_latents(model, labels, **options, batch_size=32, progress=progress), labels
-
-
-def variance_loss(blend: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
+def variance_loss(variance: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
     """Return the term that trains a DiT's variance channels (Nichol and Dhariwal, 2021).
 
     It is the KL divergence, in nats, from the true denoising step to the model's.
 
     Args:
-        blend: the variance channels, (n, 4, h, w). -1 picks the smallest sensible variance, and
+        variance: the variance channels, (n, 4, h, w). -1 picks the smallest sensible variance, and
             1 the largest.
         error: the squared error of the predicted noise, detached, in the same shape.
         t: the timesteps, (n,).
@@ -163,25 +255,73 @@ def variance_loss(blend: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> 
     now, before = alpha_bars()[t.clamp(min=1)], alpha_bars()[t.clamp(min=1) - 1]
     beta = 1 - now / before
     smallest = beta * (1 - before) / (1 - now)
-    log_ratio = (blend + 1) / 2 * _per_sample((beta / smallest).log(), blend)
-    mean_gap = error * _per_sample(beta**2 / ((1 - beta) * (1 - now) * smallest), blend)
+    log_ratio = (variance + 1) / 2 * _per_sample((beta / smallest).log(), variance)
+    mean_gap = error * _per_sample(beta**2 / ((1 - beta) * (1 - now) * smallest), variance)
     divergence = (log_ratio - 1 + (1 + mean_gap) * torch.exp(-log_ratio)) / 2
-    return (divergence * _per_sample(t > 0, blend)).mean()
+    return (divergence * _per_sample(t > 0, variance)).mean()
 
 
 def _per_sample(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.float().to(like.device).view(-1, 1, 1, 1)
 
 
-def _checked_latents(model: DiTTransformer2DModel, latents: Any, count: int) -> torch.Tensor:
-    latents = torch.as_tensor(latents).detach().float()
-    side = model.config.sample_size
-    expected = (count, model.config.in_channels, side, side)
-    if latents.shape != expected:
+def _for_inference(model: DiTTransformer2DModel) -> DiTTransformer2DModel:
+    is_ready = not model.training and model.dtype == torch.float32
+    return model if is_ready else torch.nn.Module.float(copy.deepcopy(model)).eval()
+
+
+def _own_pictures(
+    model: DiTTransformer2DModel, keep: Labels, progress: bool
+) -> tuple[torch.Tensor, ...]:
+    """Return rough latents of these classes, up to four of each, and their labels."""
+    labels = read_labels(keep)
+    labels *= min(4, max(1, _KEPT_PICTURES // len(labels)))
+    latents = sample_latents(
+        model,
+        labels,
+        sampler="dpm++",
+        steps=8,
+        guidance_interval=(200, 800),
+        batch_size=32,
+        progress=progress,
+    )
+    return latents, torch.tensor(class_ids(model, labels))
+
+
+def _classes_to_train(model: DiTTransformer2DModel, labels: Labels) -> torch.Tensor:
+    """Bare numbers from 0 up may be a data set's own, and training on them cannot be undone."""
+    labels, known = read_labels(labels), Names(class_names(model))
+    numbers = class_ids(model, labels)
+    count = len(set(numbers))
+    are_the_first = labels == numbers and max(numbers) + 1 == count < len(known.names)
+    if are_the_first and not known.are_positions:
+        warnings.warn(
+            f"These labels train the model's {', '.join(map(repr, known.names[:count][:5]))}. If "
+            "they are a folder's numbers, pass class names instead, after training.add_classes.",
+            stacklevel=3,
+        )
+    return torch.tensor(numbers)
+
+
+def _checked_latents(model: DiTTransformer2DModel, latents: object, count: int) -> torch.Tensor:
+    channels, side = model.config.in_channels, model.config.sample_size
+    is_pixels, expected = channels in (1, 3), (count, channels, side, side)
+    maker = f"ditlab.to_pixels(pictures, {channels})" if is_pixels else "ditlab.encode"
+    try:
+        tensor = torch.as_tensor(latents).detach().float()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"latents must be one tensor ({error}). {maker} makes it.") from error
+    if tensor.shape != expected:
         raise ValueError(
             f"This model and {count} labels need latents of shape {expected}, not "
-            f"{tuple(latents.shape)}. Make them with ditlab.encode, and give new_dit their size."
+            f"{tuple(tensor.shape)}. Make them with {maker}, and give new_dit their size."
         )
-    if not latents.isfinite().all():
+    if not tensor.isfinite().all():
         raise ValueError("The latents hold NaN or infinity. Encode the pictures in float32.")
-    return latents
+    if is_pixels and (tensor.min() >= 0 or tensor.abs().max() > 1.5):
+        warnings.warn(
+            f"A pixel DiT learns from -1, black, to 1, white, and these pixels run from "
+            f"{tensor.min():.3g} to {tensor.max():.3g}. {maker} scales them.",
+            stacklevel=3,
+        )
+    return tensor

@@ -14,11 +14,10 @@ from ditlab.common._checks import whole_number
 from ditlab.common._files import PathLike, atomic
 from ditlab.flux._compile import sharing_weights
 from ditlab.flux._pipeline import FluxPipeline, check_pipeline, settings_of, tidy_progress
-from ditlab.training import _fingerprint
-from ditlab.training._loop import fit
+from ditlab.training._checkpoint import weights_as_data
+from ditlab.training._loop import Recipe, fit
 from ditlab.training._lora_data import Examples, examples_of, kept_examples
 from ditlab.training._processes import joined, own_rows, wait_for_all
-from ditlab.training._run import Recipe
 
 _FILE = "pytorch_lora_weights.safetensors"  # where diffusers looks in a folder
 _KEEP_WEIGHT = 0.6
@@ -81,7 +80,7 @@ def train_lora(
     plain = _plain_copy(pipe)
     new = examples_of(plain, pictures, prompts, progress)
     kept = kept_examples(plain, keep, new, progress)
-    data = [*new, *(kept or ()), _fingerprint.weights_as_data(plain.transformer)]
+    data = [*new, *(kept or ()), weights_as_data(plain.transformer)]
     guidance = settings_of(pipe).guidance
     model = plain.transformer
     layers, adapter = _add_adapter(model, rank, recipe.seed)

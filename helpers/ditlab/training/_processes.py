@@ -2,6 +2,9 @@
 
 Every process draws the same batch, computes its own rows of it, and takes the mean of all their
 gradients. So the result does not depend on how many there are.
+
+Processes wait for each other only in a gloo group, on the CPU, where a missing peer is an
+exception. NCCL would end the process instead, so it starts only once all have arrived.
 """
 
 import atexit
@@ -17,11 +20,18 @@ import torch
 import torch.distributed as dist
 
 from ditlab.common._checks import whole_number
-from ditlab.training import _fingerprint
-from ditlab.training._run import Run
+from ditlab.training._checkpoint import Run, same_data, sketches
 
 _TIMEOUT = "DITLAB_PEER_TIMEOUT"
-_place = ContextVar("place", default=(0, 1))  # this process's rank, and how many there are
+_PEER_IS_GONE = (
+    f"Another process of this run has stopped, or did not answer within {_TIMEOUT} seconds. "
+    "Launch it again: a checkpoint resumes."
+)
+_peers: "ContextVar[dist.ProcessGroup | None]" = ContextVar("peers", default=None)  # None if alone
+
+
+def rank() -> int:
+    return 0 if _peers.get() is None else dist.get_rank()
 
 
 def own_rows(count: int) -> slice:
@@ -29,66 +39,64 @@ def own_rows(count: int) -> slice:
 
     With one process, and outside `fit`, that is all of them.
     """
-    rank, size = _place.get()
+    size = 1 if _peers.get() is None else dist.get_world_size()
     if count % size:
         raise ValueError(
             f"A batch of {count} cannot be split evenly over {size} processes. Choose a "
             f"batch_size such as {count + -count % size}."
         )
-    return slice(rank * count // size, (rank + 1) * count // size)
+    return slice(rank() * count // size, (rank() + 1) * count // size)
 
 
 @contextmanager
 def joined() -> Iterator[bool]:
     """Join the launcher's other processes, if there are any. Yield whether this is the first."""
     is_launched = int(os.environ.get("WORLD_SIZE") or 1) > 1 and "MASTER_ADDR" in os.environ
-    if is_launched and not dist.is_initialized():
-        given = os.environ.get(_TIMEOUT) or "600"
-        seconds = whole_number(_TIMEOUT, int(given) if given.isdecimal() else given, 1)
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        with _talking():
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=timedelta(seconds=seconds)
-            )
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    is_joined = dist.is_available() and dist.is_initialized()
-    token = _place.set((dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1))
+    is_joined = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if _peers.get() is not None or not (is_launched or is_joined):
+        yield rank() == 0
+        return
+    given = os.environ.get(_TIMEOUT) or "600"
+    seconds = whole_number(_TIMEOUT, int(given) if given.isdecimal() else given, 1)
+    timeout = timedelta(seconds=seconds)
+    with _or_else("Could not join the run's other processes. Check MASTER_ADDR and MASTER_PORT."):
+        if not dist.is_initialized():
+            has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        token = _peers.set(group := dist.new_group(backend="gloo", timeout=timeout))
     try:
-        yield _place.get()[0] == 0
+        yield rank() == 0
     finally:
-        _place.reset(token)
+        _peers.reset(token)
+        dist.destroy_process_group(group)
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _or_else(message: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # gloo raises nothing more specific
-        raise ConnectionError(
-            f"Another process of this run has stopped, or did not answer within {_TIMEOUT} "
-            f"seconds ({str(error).splitlines()[0]}). Launch it again: a checkpoint resumes."
-        ) from error
+        raise ConnectionError(f"{message} torch says: {error}") from error
 
 
-def _is_alone() -> bool:
-    return _place.get()[1] == 1
-
-
-def _gathered(value: Any) -> list[Any]:
+def _gathered(value: object) -> list[Any]:
     """Return every process's value, which may hold tensors and plain values."""
     torch.save(value, buffer := io.BytesIO())
-    found: list[Any] = [None] * _place.get()[1]
-    with _talking():
-        dist.all_gather_object(found, buffer.getvalue())
-    return [torch.load(io.BytesIO(one), map_location="cpu") for one in found]
+    found: list[Any] = [None] * dist.get_world_size()
+    with _or_else(_PEER_IS_GONE):
+        dist.all_gather_object(found, buffer.getvalue(), _peers.get())
+    # They are pickles from this run's own processes, as all_gather_object's are.
+    return [torch.load(io.BytesIO(saved), "cpu", weights_only=False) for saved in found]
 
 
 def check_same_run(run: Run, last: int, data: Sequence[torch.Tensor]) -> None:
-    if _is_alone():
+    if _peers.get() is None:
         return
     shapes = [(tuple(p.shape), p.requires_grad) for p in run.model.parameters()]
-    first, *others = _gathered((repr((run.recipe, last, shapes)), _fingerprint.sketches(data)))
-    if any(one[0] != first[0] or not _fingerprint.same_data(first[1], one[1]) for one in others):
+    settings, sketch = repr((run.recipe, run.max_gradient_norm, last, shapes)), sketches(data)
+    found = _gathered((settings, sketch))
+    if any(theirs != settings or not same_data(found[0][1], rows) for theirs, rows in found):
         raise ValueError(
             "These processes were given different models, recipes or data. Give each the same: "
             "training splits every batch among them by itself."
@@ -98,7 +106,7 @@ def check_same_run(run: Run, last: int, data: Sequence[torch.Tensor]) -> None:
 @contextmanager
 def following_the_first(run: Run) -> Iterator[None]:
     """Give every process the first one's run as the block leaves it, or tell them it failed."""
-    if _is_alone():
+    if _peers.get() is None:
         yield
         return
     try:
@@ -106,12 +114,11 @@ def following_the_first(run: Run) -> Iterator[None]:
     except Exception as error:
         _gathered(str(error))
         raise
-    parts = [run.model, run.ema, *run.optimizers]
-    is_first = _place.get()[0] == 0
-    own = ([one.state_dict() for one in parts], run.random_state, run.losses) if is_first else None
+    parts: list[Any] = [run.model, run.ema, *run.optimizers]
+    own = None if rank() else ([part.state_dict() for part in parts], run.random_state, run.losses)
     if isinstance(state := _gathered(own)[0], str):
         raise ValueError(f"The first process could not start this run: {state}")
-    if not is_first:
+    if rank():
         states, run.random_state, run.losses = state
         for part, saved in zip(parts, states, strict=True):
             part.load_state_dict(saved)
@@ -119,22 +126,26 @@ def following_the_first(run: Run) -> Iterator[None]:
 
 def average(loss: torch.Tensor, model: torch.nn.Module) -> torch.Tensor:
     """Replace the model's gradients by their mean over the processes, and return the loss's."""
-    if _is_alone():
+    if _peers.get() is None:
         return loss
-    trained, size = [p for p in model.parameters() if p.requires_grad], _place.get()[1]
+    trained, size = [p for p in model.parameters() if p.requires_grad], dist.get_world_size()
     # A layer may go unused by one process's rows, and not by another's.
-    totals = torch.tensor([loss.item(), *(p.grad is not None for p in trained)], device=loss.device)
-    with _talking():
-        dist.all_reduce(totals)
-        used = [p for p, count in zip(trained, totals[1:].tolist(), strict=True) if count]
-        for parameter in used:
-            own = parameter.grad
-            parameter.grad = torch.zeros_like(parameter) if own is None else own.div_(size)
+    totals = torch.tensor([loss.item(), *(p.grad is not None for p in trained)], device="cpu")
+    with _or_else(_PEER_IS_GONE):
+        dist.all_reduce(totals, group=_peers.get())
+    used = [p for p, count in zip(trained, totals[1:].tolist(), strict=True) if count]
+    for parameter in used:
+        own = parameter.grad
+        parameter.grad = torch.zeros_like(parameter) if own is None else own.div_(size)
+    with _or_else(
+        f"The processes all answered, but could not exchange gradients on {loss.device}. On GPUs, "
+        "each needs one of its own: load the model without naming a device."
+    ):
         for pending in [dist.all_reduce(p.grad, async_op=True) for p in used]:
             pending.wait()
     return totals[0] / size
 
 
 def wait_for_all() -> None:
-    if not _is_alone():
+    if _peers.get() is not None:
         _gathered(None)

@@ -1,0 +1,239 @@
+"""Score a model's pictures. docs/quality.md describes the scores and the gate.
+
+They are seen through an ImageNet ResNet, which shares no weights with what it judges.
+"""
+
+import functools
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import batched, zip_longest
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from ditlab.common._files import atomic, cache_path
+from ditlab.common._hub import explained
+from ditlab.common._images import Pictures, read_pictures
+from ditlab.dit._labels import FolderLabel, Labels, imagenet_names, label_numbers, read_labels
+
+__all__ = ["Gate", "Judge", "features", "kid", "psnr", "variety"]
+
+_NETWORK = "timm/resnet18.a1_in1k"
+_ACCURACY_POINTS = 2.0
+
+type _Size = tuple[int, int] | None
+
+
+@functools.cache
+def _network() -> "timm.models.ResNet":
+    with explained(_NETWORK), torch.random.fork_rng(devices=[], device_type="cpu"):
+        return timm.create_model(f"hf-hub:{_NETWORK}", pretrained=True).eval()
+
+
+def _each(pictures: Pictures) -> Iterator[Image.Image]:
+    """Read a list one picture at a time, so that it is never held twice."""
+    is_list = isinstance(pictures, Iterable) and not hasattr(pictures, "shape")
+    for item in (list(pictures) if is_list else []) or [pictures]:
+        yield from read_pictures(item)
+
+
+def _with_size(pictures: Pictures, size: _Size = None) -> tuple[Pictures, _Size]:
+    """Return pictures that can be read twice, and `size` or their commonest. Features have none."""
+    if isinstance(pictures, torch.Tensor) and pictures.ndim == 2 and pictures.is_floating_point():
+        return pictures, None
+    pictures = list(pictures) if isinstance(pictures, Iterator) else pictures
+    counts = Counter([size] if size else (picture.size for picture in _each(pictures)))
+    return pictures, max(counts, key=lambda size: (counts[size], math.prod(size)))
+
+
+@torch.no_grad()
+def features(pictures: Pictures, size: tuple[int, int] | None = None) -> torch.Tensor:
+    """Return ResNet-18's pooled features (n, 512). Every score takes these in place of pictures.
+
+    The pictures are resized to `size`, a (width, height), or else to the size that most have.
+    """
+    pictures, size = _with_size(pictures, size and (size[0], size[1]))
+    if size is None:
+        return torch.as_tensor(pictures).detach().cpu()
+    rows = []
+    for chunk in batched((picture.resize(size) for picture in _each(pictures)), 16):
+        network, levels = _network(), torch.from_numpy(np.stack(chunk))  # (n, h, w, 3)
+        mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
+        maps = network.forward_features(((levels / 255 - mean) / std).movedim(-1, 1))
+        rows.append(network.forward_head(maps, pre_logits=True))
+    return torch.cat(rows)
+
+
+def _cached_features(pictures: Pictures, size: _Size) -> torch.Tensor:
+    """A judge's examples are many, and the same from run to run."""
+    if size is None:
+        return features(pictures)
+    digest = hashlib.sha256(repr((_NETWORK, size)).encode())
+    for picture in _each(pictures):
+        digest.update(picture.resize(size).tobytes())
+    path = cache_path(f"features/{digest.hexdigest()[:32]}.npy")
+    with suppress(OSError, ValueError, EOFError):  # not there yet, or cut off
+        return torch.from_numpy(np.load(path))
+    found = features(pictures, size)
+    with suppress(OSError), atomic(path) as draft:  # a cache that is full only costs time
+        np.save(draft, found.numpy())
+    return found
+
+
+def _one_each(labels: Labels, count: int) -> list:
+    if len(found := read_labels(labels)) != count:
+        raise ValueError(f"There are {count} pictures but {len(found)} labels.")
+    return found
+
+
+class Judge:
+    """Names pictures: by a linear classifier fitted on examples, or else as ImageNet's classes.
+
+    It answers in the examples' labels, and sees every picture at the examples' size.
+    """
+
+    def __init__(self, examples: Pictures | None = None, labels: Labels = ()) -> None:
+        self._classifier, self._size, self._says_names = None, None, False
+        if examples is None:
+            self._names = imagenet_names()
+            return
+        try:
+            from sklearn import linear_model, pipeline, preprocessing
+        except ImportError as error:
+            raise ImportError('Fitting a Judge needs ditlab.require("quality").') from error
+        examples, self._size = _with_size(examples)
+        found = _cached_features(examples, self._size)
+        first, *_ = given = _one_each(labels, len(found))
+        names = [getattr(x, "name", x) for x in given if isinstance(x, str | FolderLabel)]
+        self._names = [*dict.fromkeys([*getattr(first, "classes", ()), *names])]
+        self._says_names = any(isinstance(label, str) for label in given)
+        regression = linear_model.LogisticRegression(alpha=10, max_iter=1000)
+        steps = pipeline.make_pipeline(preprocessing.StandardScaler(), regression)
+        self._classifier = steps.fit(found.numpy(), self._as_answers(given))
+
+    @torch.no_grad()
+    def __call__(self, pictures: Pictures) -> np.ndarray:
+        found = features(pictures, self._size)
+        if self._classifier is None:
+            return _network().get_classifier()(found).argmax(1).numpy()
+        return self._classifier.predict(found.numpy())
+
+    def accuracy(self, pictures: Pictures, labels: Labels) -> float:
+        """Return the percentage of the pictures that it names as `labels` does."""
+        answers = self(pictures)
+        right = self._as_answers(_one_each(labels, len(answers)))
+        learned = right if self._classifier is None else self._classifier.classes_
+        if unknown := set(right.tolist()) - set(learned.tolist()):
+            raise ValueError(
+                f"The judge never learned the label {min(unknown)!r}. It knows "
+                f"{learned[:10].tolist()}. Fit it on examples of every class, labelled alike."
+            )
+        return 100 * float(np.mean(answers == right))
+
+    def _as_answers(self, labels: list) -> np.ndarray:
+        if not self._names:  # it learned bare numbers
+            return np.array([getattr(label, "number", label) for label in labels])
+        if self._says_names:
+            labels = [getattr(label, "name", label) for label in labels]
+            if not all(isinstance(label, str) for label in labels):
+                raise ValueError(
+                    f"This judge's labels are names, such as {self._names[0]!r}, so a number means "
+                    "nothing to it. Pass names, or read_folder's labels."
+                )
+        try:
+            numbers = label_numbers(labels, self._names)
+        except ValueError as error:
+            raise ValueError(f"The judge has the labels {self._names[:10]}. {error}") from None
+        return np.array(self._names)[numbers] if self._says_names else np.array(numbers)
+
+
+def variety(pictures: Pictures, labels: Labels) -> float:
+    """Return the mean cosine distance between the features of two pictures of one class."""
+    unit = torch.nn.functional.normalize(features(pictures))
+    classes = np.array([getattr(label, "name", label) for label in _one_each(labels, len(unit))])
+    pairs = torch.cat([torch.pdist(unit[classes == label]) for label in np.unique(classes)])
+    if not len(pairs):
+        raise ValueError("variety needs at least two pictures of one class.")
+    return pairs.square().mean().item() / 2
+
+
+def kid(pictures: Pictures, references: Pictures) -> float:
+    """Return the Kernel Inception Distance of two sets of pictures, on ResNet-18's features.
+
+    The estimate is unbiased: near 0, and perhaps negative, for two sets from one distribution.
+    In lists of equal length, picture i and reference i may share a label, so they are not compared.
+    All pictures are resized to the size that most references have.
+    """
+    references, size = _with_size(references)
+    x, y = features(pictures, size).double(), features(references, size).double()
+    if min(len(x), len(y)) < 2 or x.shape[1] != y.shape[1]:
+        raise ValueError(
+            "kid needs at least two pictures and two references, and better hundreds, with one "
+            f"kind of features. These have the shapes {tuple(x.shape)} and {tuple(y.shape)}."
+        )
+
+    def mean_kernel(a: torch.Tensor, b: torch.Tensor) -> float:
+        kernel = (a @ b.T / a.shape[1] + 1) ** 3
+        pairs = kernel[~torch.eye(len(a), dtype=torch.bool)] if len(a) == len(b) else kernel
+        return pairs.mean().item()
+
+    return mean_kernel(x, x) + mean_kernel(y, y) - 2 * mean_kernel(x, y)
+
+
+def psnr(pictures: Pictures, references: Pictures) -> float:
+    """Return the peak signal-to-noise ratio over all pixels, in dB: infinite if they are equal."""
+    error, count = 0.0, 0
+    for number, pair in enumerate(zip_longest(_each(pictures), _each(references))):
+        ours, theirs = (picture.size if picture else "missing" for picture in pair)
+        if ours != theirs:
+            raise ValueError(
+                f"psnr needs equal counts and sizes. Picture {number} is {ours}, and its reference "
+                f"{theirs}."
+            )
+        difference = np.subtract(*pair, dtype=float)
+        error, count = error + np.vdot(difference, difference), count + difference.size
+    return 10 * math.log10(255**2 * count / error) if error else math.inf
+
+
+class Gate:
+    """The bar that two sets of reference samples set. Both have these labels, from other seeds.
+
+    Attributes:
+        least_accuracy: the two sets' mean accuracy less 2 points, in percent.
+        most_kid: their KID, plus two standard deviations as pictures swap sets at random.
+        least_psnr: for a change that should keep the same pictures, in dB.
+    """
+
+    least_psnr = 30.0
+
+    def __init__(self, first: Pictures, second: Pictures, labels: Labels, judge: Judge) -> None:
+        first, size = _with_size(first)
+        self._size = judge._size or size
+        a, b = features(first, self._size), features(second, self._size)
+        labels = read_labels(labels)
+        self._reference, self._labels, self._judge = a, labels, judge
+        accuracy = (judge.accuracy(a, labels) + judge.accuracy(b, labels)) / 2
+        self.least_accuracy = accuracy - _ACCURACY_POINTS
+        swaps = torch.rand(500, len(a), 1, generator=torch.Generator().manual_seed(0)) < 0.5
+        spread = float(np.std([kid(a.where(swap, b), b.where(swap, a)) for swap in swaps]))
+        self.most_kid = kid(b, a) + 2 * spread
+
+    def scores(self, pictures: Pictures) -> dict[str, float]:
+        """Return the "accuracy" and the "kid" of a set with the gate's labels."""
+        found = features(pictures, self._size)
+        accuracy = self._judge.accuracy(found, self._labels)
+        return {"accuracy": accuracy, "kid": kid(found, self._reference)}
+
+    def faults(self, scores: Mapping[str, float]) -> list[str]:
+        """Return which of the given scores, of "accuracy", "kid" and "psnr", fall short."""
+        passes = {
+            "accuracy": lambda value: value >= self.least_accuracy,
+            "kid": lambda value: value <= self.most_kid,
+            "psnr": lambda value: value >= self.least_psnr,
+        }
+        return [name for name, value in scores.items() if not passes[name](value)]
