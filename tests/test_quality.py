@@ -3,9 +3,10 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from fast_quality import Sampler, same_picture_scores
+from fast_quality import Sampler, faults_of_precisions, same_picture_scores
 from PIL import Image, ImageFilter
 
 import ditlab

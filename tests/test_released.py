@@ -110,3 +110,23 @@ def test_a_version_1_checkpoint_resumes_to_the_released_result(tmp_path):
     for found in (trained.model, ditlab.load_dit(path)):
         # A step moves a weight by up to 3e-3. Muon rounds differently on CPUs with bfloat16.
         torch.testing.assert_close(ditlab.official_state_dict(found), expected, atol=5e-4, rtol=0)
+
+
+def test_a_version_2_checkpoint_resumes_to_the_released_result(tmp_path):
+    """checkpoint_v2.pt stopped at step 3 of 8. The other file is where release 0.2 took it."""
+    path, steps = shutil.copy(DATA / "checkpoint_v2.pt", tmp_path), []
+    assert ditlab.prediction_of(ditlab.load_dit(path)) == "noise"
+    sizes = {"width": 16, "depth": 2, "num_heads": 2, "latent_size": 4, "device": "cpu"}
+    model, labels = ditlab.training.new_dit(["low", "high"], **sizes), torch.tensor([0, 1] * 4)
+    latents = (labels * 2.0 - 1).view(-1, 1, 1, 1).expand(-1, 4, 4, 4)
+    recipe = ditlab.training.Recipe(steps=8, batch_size=4, warmup_steps=2)
+
+    trained = ditlab.training.train(
+        model, latents, labels, recipe, checkpoint=path, log=lambda step, _: steps.append(step)
+    )
+
+    expected = load_file(DATA / "checkpoint_v2_resumed.safetensors")
+    assert steps == [4, 5, 6, 7, 8] and torch.load(path)["ditlab_format"] == 3
+    assert trained.losses == pytest.approx(expected.pop("losses").tolist(), rel=1e-3)
+    for found in (trained.model, ditlab.load_dit(path)):
+        torch.testing.assert_close(ditlab.official_state_dict(found), expected, atol=5e-4, rtol=0)

@@ -239,13 +239,13 @@ def _noised(
     return _Batch(noisy, t.to(device), labels.to(device), target, weight)
 
 
-def variance_loss(variance: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
+def variance_loss(blend: torch.Tensor, error: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
     """Return the term that trains a DiT's variance channels (Nichol and Dhariwal, 2021).
 
     It is the KL divergence, in nats, from the true denoising step to the model's.
 
     Args:
-        variance: the variance channels, (n, 4, h, w). -1 picks the smallest sensible variance, and
+        blend: the variance channels, (n, 4, h, w). -1 picks the smallest sensible variance, and
             1 the largest.
         error: the squared error of the predicted noise, detached, in the same shape.
         t: the timesteps, (n,).
@@ -255,10 +255,10 @@ def variance_loss(variance: torch.Tensor, error: torch.Tensor, t: torch.Tensor) 
     now, before = alpha_bars()[t.clamp(min=1)], alpha_bars()[t.clamp(min=1) - 1]
     beta = 1 - now / before
     smallest = beta * (1 - before) / (1 - now)
-    log_ratio = (variance + 1) / 2 * _per_sample((beta / smallest).log(), variance)
-    mean_gap = error * _per_sample(beta**2 / ((1 - beta) * (1 - now) * smallest), variance)
+    log_ratio = (blend + 1) / 2 * _per_sample((beta / smallest).log(), blend)
+    mean_gap = error * _per_sample(beta**2 / ((1 - beta) * (1 - now) * smallest), blend)
     divergence = (log_ratio - 1 + (1 + mean_gap) * torch.exp(-log_ratio)) / 2
-    return (divergence * _per_sample(t > 0, variance)).mean()
+    return (divergence * _per_sample(t > 0, blend)).mean()
 
 
 def _per_sample(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
