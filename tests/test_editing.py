@@ -1,13 +1,9 @@
-import io
-
-import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
 import ditlab
-from ditlab.datasets.scenes import Scene, paint
 from support import assert_near, seeded
 
 SAMPLERS = ["ddpm", "ddim", "dpm++"]
@@ -74,69 +70,3 @@ def test_bad_edits(tiny, start):
     ]:
         with pytest.raises(ValueError, match=message):
             ditlab.sample_latents(tiny, [1, 2], steps=2, **options)
-
-
-@pytest.fixture(scope="module")
-def pipe():
-    return ditlab.load_flux(vae="tiny", device="cpu")
-
-
-FOX = paint(Scene("fox", "meadow", 112), 128, 160)
-CALL = {"num_inference_steps": 6, "strength": 0.95}
-
-
-def distance(picture, subject):
-    wanted = paint(Scene(subject, "meadow", 112), 128, 160)
-    return np.abs(np.asarray(picture, float) - np.asarray(wanted)).mean()
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_flux_redraws_a_picture_with_the_minis_defaults(pipe):
-    edit, prompt = ditlab.flux.img2img(pipe), "a big panda in a meadow"
-    assert isinstance(edit, diffusers.FluxImg2ImgPipeline)
-    (panda,) = edit(prompt, image=FOX, **CALL | {"strength": 1}, generator=seeded()).images
-    (fox,) = edit(prompt, image=FOX, **CALL | {"strength": 0.2}, generator=seeded()).images
-    assert distance(panda, "panda") < distance(panda, "fox")
-    assert distance(fox, "fox") < distance(fox, "panda")
-
-    tags, saved = Image.Exif(), io.BytesIO()
-    tags[ExifTags.Base.Orientation] = 6
-    FOX.convert("RGBA").transpose(Image.Transpose.ROTATE_90).save(saved, "png", exif=tags)
-    again = edit(prompt, image=Image.open(saved), **CALL | {"strength": 0.2}, generator=seeded())
-    assert again.images == [fox]
-
-
-@pytest.mark.slow
-def test_flux_repaints_inside_the_mask(pipe):
-    mask = Image.new("L", FOX.size)
-    mask.paste(255, (80, 0, 160, 128))
-    (result,) = ditlab.flux.inpaint(pipe)(
-        "a big panda in a meadow", image=FOX, mask_image=mask, **CALL, generator=seeded()
-    ).images
-    change = np.abs(np.asarray(result, float) - np.asarray(FOX))
-    assert 2 * change[:, :72].mean() < change[:, 88:].mean()
-
-
-@pytest.mark.slow
-def test_stock_from_pipe_draws_the_mini_and_not_mush(pipe):
-    stock = diffusers.FluxImg2ImgPipeline.from_pipe(pipe, vae=pipe.vae)
-    call = CALL | {"image": FOX, "height": 128, "width": 160, "guidance_scale": 3.5}
-    ours = ditlab.flux.img2img(pipe)("a big panda in a meadow", **call, generator=seeded())
-    with pytest.warns(UserWarning, match="reads 20 text tokens"):
-        theirs = stock("a big panda in a meadow", **call, generator=seeded())
-    assert np.abs(np.asarray(ours.images[0], int) - np.asarray(theirs.images[0])).max() <= 1
-
-
-def test_bad_flux_edits(pipe):
-    mask = Image.new("L", FOX.size, 255)
-    for options, message in [
-        ({"image": "fox.png"}, "PIL.Image.open"),
-        ({"strength": 0}, "above 0"),
-        ({"strength": 1.5}, "strength"),
-        ({"mask_image": None}, "mask_image"),
-        ({"mask_image": mask.resize((64, 128))}, "copy of the picture"),
-        ({"height": 130, "width": 160}, "16"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            ditlab.flux.inpaint(pipe)("a fox", **{"image": FOX, "mask_image": mask} | options)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import diffusers
@@ -6,7 +7,7 @@ import torch
 
 import ditlab
 from ditlab import flux
-from ditlab.flux import _files, _load, _memory
+from ditlab.flux import _files, _load
 from small_flux import small_flux
 from support import assert_near, save_legacy_pipeline, seeded
 
@@ -48,12 +49,12 @@ def test_a_folder_gets_its_models_defaults(tmp_path, kind, defaults):
 def test_type_and_offload(monkeypatch, device, capability, gpu_gb, ram_gb, dtype, offload):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gpu_gb * 1e9,) * 2)
-    monkeypatch.setattr(_memory, "host_memory", lambda: ram_gb * 1e9)
+    monkeypatch.setattr(_load, "host_memory", lambda: ram_gb * 1e9)
     if dtype:
-        assert _memory.plan(REAL, torch.device(device), None) == (dtype, offload)
+        assert _load.plan(REAL, torch.device(device), None) == (dtype, offload)
     else:
         with pytest.raises(OSError, match=r"needs 37 GB of RAM.*'mini'"):
-            _memory.plan(REAL, torch.device(device), None)
+            _load.plan(REAL, torch.device(device), None)
 
 
 @pytest.mark.parametrize("offload", ["model", "sequential"])
@@ -91,7 +92,7 @@ def test_downloads_the_parts_once(hub, dev):
 def test_a_small_machine_is_told_before_the_download(hub, monkeypatch, lack):
     with monkeypatch.context() as patch:
         if lack == "RAM":
-            patch.setattr(_memory, "host_memory", lambda: 1000)
+            patch.setattr(_load, "host_memory", lambda: 1000)
         else:
             usage = shutil.disk_usage(hub.root)._replace(free=1000)
             patch.setattr(_files.shutil, "disk_usage", lambda _: usage)
@@ -141,6 +142,13 @@ def test_the_mini_takes_the_tiny_vae_and_keeps_it_when_saved(tmp_path, mini_flux
     assert 24 < ditlab.quality.psnr(draw(pipe), draw(mini_flux)) < 50
     pipe.save_pretrained(tmp_path)
     assert ditlab.quality.psnr(draw(ditlab.load_flux(tmp_path, device="cpu")), draw(pipe)) > 70
+
+    card = ditlab.data_path("mini_flux/README.md").read_text("utf-8")
+    defaults = eval(re.search(r"^defaults = (.*)", card, re.MULTILINE)[1])
+    stock, prompt = diffusers.FluxPipeline.from_pretrained(tmp_path), "a big fox"
+    ours = pipe(prompt, generator=seeded(), output_type="latent").images
+    theirs = stock(prompt, **defaults, generator=seeded(), output_type="latent").images
+    assert_near(theirs, ours, 1e-4)
 
 
 def test_a_given_vae_is_copied_and_the_sources_is_not_downloaded(hub):

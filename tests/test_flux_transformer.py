@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ditlab
-from ditlab.flux import _memory
+from ditlab.flux import _load
 from small_flux import random_lora, small_flux
 from support import assert_near, seeded
 
@@ -121,6 +121,22 @@ def test_a_gguf_file_stays_quantised(dev_folder, other, tmp_path):
         load(dev_folder, path)
 
 
+def test_a_gguf_file_takes_a_lora_and_refuses_to_fuse_or_train_one(dev_folder, other, tmp_path):
+    save_gguf(in_bfl_layout(other.transformer), path := tmp_path / "flux-Q8_0.gguf")
+    pipe = load(dev_folder, path)
+    plain = draw(pipe)
+    pipe.load_lora_weights(random_lora(other, "attn.to_v"))
+    adapted = draw(pipe)
+    assert (adapted - plain).abs().max() > 0.01
+    with pytest.raises(ValueError, match=r"fuse_lora needs plain weights.*GGUF"):
+        pipe.fuse_lora()
+    with pytest.raises(ValueError, match=r"train_lora needs plain weights.*GGUF"):
+        ditlab.training.train_lora(
+            pipe, torch.ones(3, 32, 32), "a", ditlab.training.Recipe(steps=1)
+        )
+    assert torch.equal(draw(pipe), adapted)
+
+
 def test_the_mini_keeps_its_settings_with_a_file(mini_flux, tmp_path):
     save_file(in_bfl_layout(mini_flux.transformer), tmp_path / "mini.safetensors")
     pipe = load("mini", tmp_path / "mini.safetensors")
@@ -194,16 +210,27 @@ def test_bad_transformers(dev_folder, mini_flux, other, tmp_path):
             load(dev_folder, given, **options)
 
 
-@pytest.mark.parametrize(("generation", "file_gb"), [(8, 6.8), (7, 6.8), (8, 9.9), (8, 12.7)])
-def test_a_16_gb_card_runs_a_gguf_file_without_going_layer_by_layer(
-    monkeypatch, generation, file_gb
+@pytest.mark.parametrize(
+    ("generation", "card_gb", "file_gb", "advice"),
+    [
+        (8, 15.6, 6.8, None),
+        (7, 15.6, 6.8, None),
+        (8, 15.6, 11.6, None),
+        (8, 15.6, 12.7, r"needs 16\.7 GB free.*smaller file, of up to 11\.6 GB"),
+        (8, 11.6, 4.0, r"T5 alone needs 13\.5 GB, so no file fits.*37 GB of RAM"),
+        (7, 11.6, 12.7, r"T5 alone needs 13\.5 GB, so no file fits.*37 GB of RAM"),
+    ],
+)
+def test_a_gguf_file_fits_the_card_or_the_advice_works(
+    monkeypatch, generation, card_gb, file_gb, advice
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (15.6e9,) * 2)
-    monkeypatch.setattr(_memory, "host_memory", lambda: 32e9)
-    arguments = [84_000_000, 123_000_000, 4_762_000_000], torch.device("cuda"), None, file_gb * 1e9
-    if file_gb < 11:
-        assert _memory.plan(*arguments) == (torch.bfloat16, "model")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card_gb * 1e9,) * 2)
+    monkeypatch.setattr(_load, "host_memory", lambda: 38e9)
+    arguments = [11_901_000_000, 84_000_000, 123_000_000, 4_762_000_000], torch.device("cuda"), None
+    if advice is None:
+        assert _load.plan(*arguments, file_gb * 1e9) == (torch.bfloat16, "model")
     else:
-        with pytest.raises(OSError, match=r"needs 16\.7 GB free.*smaller file"):
-            _memory.plan(*arguments)
+        with pytest.raises(OSError, match=advice):
+            _load.plan(*arguments, file_gb * 1e9)
+        assert _load.plan(*arguments) == (torch.bfloat16, "sequential")

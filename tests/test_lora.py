@@ -2,6 +2,8 @@ import shutil
 import subprocess
 import sys
 import unicodedata
+import warnings
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -11,6 +13,8 @@ from PIL import Image
 
 import ditlab
 from ditlab import training
+from ditlab.training import _lora
+from small_flux import random_lora, small_flux
 from support import assert_near, needs_jax, seeded
 
 RECIPE = training.Recipe(steps=4, batch_size=2, learning_rate=0.05, warmup_steps=0)
@@ -28,7 +32,7 @@ def draw(pipe):
 
 
 def test_it_is_left_active_and_stock_diffusers_reads_it(load, dev_folder, tmp_path):
-    pipe, seen = load(), {}
+    pipe, seen, logged = load(), {}, []
     before = draw(pipe)
     lora = training.train_lora(
         pipe,
@@ -38,10 +42,12 @@ def test_it_is_left_active_and_stock_diffusers_reads_it(load, dev_folder, tmp_pa
         rank=2,
         callback=lambda step, now: seen.update({step: draw(now)}),
         callback_every=3,
+        log=lambda *pair: logged.append(pair),
     )
     after = draw(pipe)
     assert (after - before).abs().max() > 0.01
     assert [*seen] == [3, 4]
+    assert logged == [*enumerate(lora.losses, 1)]
     assert_near(seen[4], after, 1e-5)
     assert {min(weight.shape) for weight in lora.weights.values()} == {2}
     stock = diffusers.FluxPipeline.from_pretrained(dev_folder)
@@ -73,7 +79,13 @@ def test_a_resumed_run_equals_an_unbroken_one(load, tmp_path):
         ({"rank": 0}, "rank"),
         ({"rank": 2.5}, "rank"),
         ({"rank": 1000}, "rank"),
-        ({"pictures": []}, "one or more"),
+        ({"name": "train"}, "name must be"),
+        ({"name": "a.b"}, "name must be"),
+        ({"recipe": {"steps": 4}}, "recipe must be"),
+        ({"callback": "draw"}, "callback must be"),
+        ({"log": "runs"}, "log must be"),
+        ({"guidance": -1}, "guidance must be"),
+        ({"pictures": []}, "at least one"),
         ({"pictures": "nowhere"}, "nowhere"),
         ({"pictures": [PICTURES[0], PICTURES[1].resize((16, 16))]}, "one size"),
         ({"prompts": ["a"]}, "2 pictures but 1 prompts"),
@@ -81,9 +93,113 @@ def test_a_resumed_run_equals_an_unbroken_one(load, tmp_path):
     ],
 )
 def test_bad_input_leaves_the_pipeline_as_it_was(dev, options, message):
+    steps = []
+    call = {
+        "pictures": PICTURES,
+        "prompts": "a",
+        "recipe": RECIPE,
+        "log": lambda *_: steps.append(1),
+    }
     with pytest.raises((ValueError, OSError), match=message):
-        training.train_lora(dev, **{"pictures": PICTURES, "prompts": "a"} | options, recipe=RECIPE)
+        training.train_lora(dev, **call | options)
+    assert not steps
     assert not dev.get_list_adapters()
+
+
+def one_step(pipe, pictures=PICTURES, **options):
+    return training.train_lora(pipe, pictures, "a star", replace(RECIPE, steps=1), **options)
+
+
+def test_the_velocity_is_the_one_that_diffusers_steps_by(dev):
+    """One Euler step from pure noise to none subtracts the predicted velocity."""
+    noise, (states, pooled, _) = torch.randn(1, 6, 64, generator=seeded()), dev.encode_prompt("a")
+    call = CALL | {"num_inference_steps": 1, "guidance_scale": 2.0, "output_type": "latent"}
+    velocity = training.flux_velocity(dev.transformer, noise, 1, states, pooled, (2, 3), 2.0)
+    assert_near(noise - velocity, dev("a", **call, latents=noise).images, 1e-5)
+
+
+def test_arrays_and_tensors_train_as_their_pictures_do(load):
+    pipe, pixels = load(), np.stack(PICTURES)
+    forms = PICTURES, pixels, torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+    assert len({one_step(pipe, form).losses[0] for form in forms}) == 1
+
+
+def test_the_training_guidance_is_the_callers(load, tmp_path):
+    pipe, path = load(), tmp_path / "run.pt"
+    usual, same, low = (one_step(pipe, guidance=value).losses for value in (None, 3.5, 1))
+    assert usual == same != low
+    one_step(pipe, guidance=1, checkpoint=path)
+    for value in (None, 1.01):
+        with pytest.raises(ValueError, match="another run"):
+            one_step(pipe, guidance=value, checkpoint=path)
+    with pytest.raises(ValueError, match="takes no guidance"):
+        one_step(small_flux("schnell"), guidance=1)
+
+
+def test_each_checkpoint_has_its_own_adapter_file(load, tmp_path):
+    pipe = load()
+    for name in ("lr0.01", "lr0.02", "lr0.03.pt", "x.pt"):
+        one_step(pipe, checkpoint=tmp_path / name)
+    stems = {file.name.removesuffix(".lora.safetensors") for file in tmp_path.glob("*.safetensors")}
+    assert stems == {"lr0.01", "lr0.02", "lr0.03", "x"}
+    for name in ("x", "x.pth"):
+        with pytest.raises(FileExistsError, match=r"x\.lora\.safetensors"):
+            one_step(pipe, checkpoint=tmp_path / name)
+    (tmp_path / "x.pt").unlink()  # as one does to start again
+    one_step(pipe, checkpoint=tmp_path / "x.pt")
+
+
+def test_a_fused_lora_is_trained_on_once_it_is_unloaded(load):
+    pipe, seen = load(), []
+    pipe.load_lora_weights(random_lora(pipe, "attn.to_v"))
+    pipe.fuse_lora()
+    fused = draw(pipe)
+    with pytest.raises(ValueError, match="fused LoRA"):
+        one_step(pipe)
+    pipe.unload_lora_weights()
+    one_step(pipe, callback=lambda _, now: seen.append(draw(now)))
+    assert_near(draw(pipe), seen[0], 1e-5)
+    pipe.unload_lora_weights()
+    assert_near(draw(pipe), fused, 1e-5)
+
+
+def test_the_mini_keeps_its_subjects_after_fusing(dev, monkeypatch):
+    pipe, kept = ditlab.load_flux(vae="tiny", device="cpu"), []
+    monkeypatch.setattr(_lora, "_draw_kept", lambda _, prompts, *__: kept.append(prompts))
+    one_step(pipe)
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    one_step(pipe)
+    assert len(kept[0]) == 96 and kept[1] == kept[0]
+    assert not _lora._mini_prompts(dev)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "is_unwise"),
+    [
+        ({}, True),
+        ({"learning_rate": 1e-4}, True),
+        ({"batch_size": 1}, True),
+        ({"batch_size": 1, "learning_rate": 4e-4}, False),
+    ],
+)
+def test_the_real_flux_warns_of_the_minis_recipe_before_any_work(monkeypatch, recipe, is_unwise):
+    with torch.device("meta"):
+        transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True).bfloat16()
+    pipe = diffusers.FluxPipeline(**small_flux("dev").components | {"transformer": transformer})
+    monkeypatch.setattr(pipe.text_encoder_2, "num_parameters", lambda: 4_969_000_000)
+    monkeypatch.setattr(_lora._pipeline, "sharing_weights", lambda _: pipe)
+    monkeypatch.setattr(_lora, "host_memory", lambda: 80e9)
+    monkeypatch.setattr(_lora, "_encode_prompts", lambda *_: 1 / 0)
+    picture, recipe = Image.new("RGB", (1024, 1024)), training.Recipe(steps=1, **recipe)
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        pytest.raises(ZeroDivisionError),
+    ):
+        training.train_lora(pipe, [picture], "a", recipe)
+    notices = [str(notice.message) for notice in caught if notice.category is UserWarning]
+    assert len(notices) == is_unwise
+    assert all(f"about {82 if recipe.batch_size == 16 else 37} of the 80 GB" in n for n in notices)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from diffusers import AutoencoderKL, DiTTransformer2DModel
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 import ditlab
-from ditlab.flux import _memory
+from ditlab.flux import _load
 from ditlab.specs import SD_VAE
 from ditlab.tenstorrent import on_meta
 from support import needs_jax
@@ -56,7 +56,7 @@ def test_notebook_07_needs_no_offloading(flux, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, free))
     counts = [model.num_parameters() for model in flux]
-    assert _memory.plan(counts, torch.device("cuda"), None) == (torch.bfloat16, "none")
+    assert _load.plan(counts, torch.device("cuda"), None) == (torch.bfloat16, "none")
 
 
 @pytest.mark.parametrize("prefix", ["08", "10"])

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import ditlab
@@ -130,3 +131,22 @@ def test_a_version_2_checkpoint_resumes_to_the_released_result(tmp_path):
     assert trained.losses == pytest.approx(expected.pop("losses").tolist(), rel=1e-3)
     for found in (trained.model, ditlab.load_dit(path)):
         torch.testing.assert_close(ditlab.official_state_dict(found), expected, atol=5e-4, rtol=0)
+
+
+def test_a_lora_run_of_release_0_2_resumes_and_its_adapter_loads(dev_folder, tmp_path):
+    """lora_v2.pt stopped at step 2 of 4. The other file is the adapter that 0.2 ended on."""
+    path, steps = shutil.copy(DATA / "lora_v2.pt", tmp_path / "run.pt"), []
+    pipe, released = (
+        ditlab.load_flux(dev_folder, device="cpu"),
+        DATA / "lora_v2_resumed.safetensors",
+    )
+    pictures = [Image.new("RGB", (32, 48), colour) for colour in ("red", "blue")]
+    recipe = ditlab.training.Recipe(steps=4, batch_size=2, learning_rate=0.05, warmup_steps=0)
+    options = {"rank": 1, "keep": ["a fox"], "log": lambda step, _: steps.append(step)}
+
+    lora = ditlab.training.train_lora(pipe, pictures, "a star", recipe, checkpoint=path, **options)
+
+    assert steps == [3, 4]
+    assert lora.losses == pytest.approx([1.36711, 1.26524, 1.25681, 1.36043], rel=1e-3)
+    assert_near(load_file(tmp_path / "run.lora.safetensors"), load_file(released), 1e-3)
+    assert_near(pipe.lora_state_dict(released), load_file(released), 0)

@@ -1,6 +1,5 @@
 """Compile a Flux transformer once, for a whole range of picture sizes."""
 
-import copy
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from ditlab.common._checks import whole_number
 from ditlab.common._compiler import compile_function, compile_options, may_compile
 from ditlab.common._kernels import Int8, has_onednn, mark_dynamic, use_onednn
-from ditlab.flux._pipeline import FluxPipeline, check_pipeline, tidy_progress
+from ditlab.flux._pipeline import FluxPipeline, check_pipeline, sharing_weights
 
 
 def compile_for_sizes(
@@ -51,33 +50,24 @@ def compile_for_sizes(
     if uses_inductor and not {"mode", "options"} & {*options} and (tune or device.type == "cuda"):
         options |= compile_options(device)
 
-    # LoRAs go into these two.
-    transformer, clip = sharing_weights(pipe.transformer), sharing_weights(pipe.text_encoder)
+    fast = sharing_weights(pipe)
+    fast.token_range, transformer = (low, high), fast.transformer
     if int8:
-        _quantise(transformer)
+        _quantise(fast)
     if tune:
         use_onednn(transformer)
     transformer._eager_forward = getattr(transformer, "_eager_forward", transformer.forward)
     # The name `kwargs` ends up in the graph. It is diffusers', so that both find one disk cache.
     compiled = compile_function(lambda model, **kwargs: model._eager_forward(**kwargs), **options)
     transformer.forward = MethodType(_marked(compiled, (low, high)), transformer)
-    fresh = {"transformer": transformer, "text_encoder": clip}
-    fast = FluxPipeline(**pipe.components | fresh | {"scheduler": copy.deepcopy(pipe.scheduler)})
-    fast.token_range = low, high
-    return tidy_progress(fast)
+    return fast
 
 
-def sharing_weights(model: Any) -> Any:
-    """Return a copy with modules of its own, and with the same matrices, LoRAs' apart."""
-    named = model.named_parameters() if model is not None else ()
-    shared = [weight for name, weight in named if weight.ndim > 1 and "lora_" not in name]
-    return copy.deepcopy(model, {id(weight): weight for weight in shared})
-
-
-def _quantise(model: Any) -> None:
+def _quantise(pipe: FluxPipeline) -> None:
+    model = pipe.transformer
     if not has_onednn() or model.device.type != "cpu" or model.dtype != torch.float32:
         raise ValueError("int8 needs a float32 pipeline on an x86 CPU with AVX2. Leave it out.")
-    layers = {name: one for name, one in model.named_modules() if hasattr(one, "in_features")}
+    layers = {name: part for name, part in model.named_modules() if hasattr(part, "in_features")}
     if getattr(model, "hf_quantizer", None) or any("base_layer" in name for name in layers):
         raise ValueError(
             "int8 needs plain layers, and these are quantised or have LoRAs. For LoRAs, call "
@@ -94,19 +84,19 @@ def _quantise(model: Any) -> None:
             "call compile_for_sizes again."
         )
 
-    model.state_dict = model.save_pretrained = model.load_lora_adapter = model.__reduce_ex__ = (
-        refuse
-    )
+    for method in ("state_dict", "save_pretrained", "load_lora_adapter", "__reduce_ex__"):
+        setattr(model, method, refuse)
+    vars(pipe)["lora_state_dict"] = refuse
 
 
 def _marked(compiled: Callable[..., Any], bounds: tuple[int, int]) -> Callable[..., Any]:
     def forward(
-        model: Any, hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any
+        model: torch.nn.Module, hidden_states: torch.Tensor, *, img_ids: torch.Tensor, **inputs: Any
     ) -> Any:
         mark_dynamic(hidden_states, 1, bounds)
         mark_dynamic(img_ids, 0, bounds)
         wants_dict = inputs.pop("return_dict", True)
-        inputs = {name: value for name, value in inputs.items() if not _is_unset(value)}
+        inputs = {k: v for k, v in inputs.items() if torch.is_tensor(v) or v not in (None, {})}
         torch.compiler.cudagraph_mark_step_begin()
         (output,) = compiled(
             model, hidden_states=hidden_states, img_ids=img_ids, **inputs, return_dict=False
@@ -115,7 +105,3 @@ def _marked(compiled: Callable[..., Any], bounds: tuple[int, int]) -> Callable[.
         return Transformer2DModelOutput(output) if wants_dict else (output,)
 
     return forward
-
-
-def _is_unset(value: Any) -> bool:
-    return value is None or (isinstance(value, dict) and not value)

@@ -37,7 +37,7 @@ def resolve(settings: Settings, tokens: tuple[int, int] | None = None, **given: 
 
 def prompt_list(prompt: Any) -> list[str]:
     prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    if not prompts or not all(isinstance(one, str) for one in prompts):
+    if not prompts or not all(isinstance(text, str) for text in prompts):
         raise ValueError(f"prompt must be a string or a list of strings, not {prompt!r}.")
     return prompts
 
@@ -52,15 +52,15 @@ def check_size(height: Any, width: Any, tokens: tuple[int, int] | None = None) -
         problem = f"makes {count} tokens, outside the compiled range of {low} to {high}"
     else:
         return height, width
-    # Aim at the same proportions, scaled into the range.
+    # Look near the same proportions, scaled into the range.
     count_now = max(height, STEP) * max(width, STEP) / STEP**2
     scale = (min(max(count_now, low), high) / count_now) ** 0.5
     rows, columns = height * scale / STEP, width * scale / STEP
     near = {
         (r, c)
         for r in range(int(rows) - 1, int(rows) + 3)
-        for aim in (columns, -(-low // max(r, 1)), high // max(r, 1))
-        for c in (int(aim), int(aim) + 1)
+        for wanted in (columns, -(-low // max(r, 1)), high // max(r, 1))
+        for c in (int(wanted), int(wanted) + 1)
         if r > 0 and c > 0 and low <= r * c <= high
     }
     best = sorted(near, key=lambda size: (abs(size[0] - rows) + abs(size[1] - columns), size))[:2]
@@ -106,7 +106,7 @@ def pack(latents: np.ndarray) -> np.ndarray:
     return patches.transpose(0, 2, 4, 1, 3, 5).reshape(count, height // 2, width // 2, -1)
 
 
-def check_finite(is_finite: Any) -> None:
+def check_finite(is_finite: object) -> None:
     if not is_finite:
         raise ValueError(
             "The picture turned to NaN or infinity. Lower the guidance, or load the model with "
@@ -117,4 +117,4 @@ def check_finite(is_finite: Any) -> None:
 def to_pictures(pixels: np.ndarray) -> list[Image.Image]:
     """Return the pictures of pixels (n, height, width, 3) from 0 to 1."""
     check_finite(np.isfinite(pixels).all())
-    return [Image.fromarray(one) for one in (pixels * 255).round().astype(np.uint8)]
+    return [Image.fromarray(levels) for levels in (pixels * 255).round().astype(np.uint8)]

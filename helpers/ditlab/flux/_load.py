@@ -1,15 +1,16 @@
-"""Load the mini Flux, or a real one."""
+"""Load the mini Flux or a real one, in a type and a place where it fits."""
 
 import copy
 import functools
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import diffusers
+import psutil
 import torch
 import transformers
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
@@ -18,12 +19,17 @@ from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderM
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike, data_path
 from ditlab.common._hub import fetch, hub_model, locate
-from ditlab.common._weights import model_folder
-from ditlab.flux import _files, _transformer
-from ditlab.flux._memory import Plan, plan
-from ditlab.flux._pipeline import FluxPipeline, settings_of, tidy_progress
+from ditlab.common._kernels import has_bf16
+from ditlab.flux import _files
+from ditlab.flux._pipeline import FluxPipeline, finished, settings_of
 from ditlab.specs import FLUX_DEV, MINI_FLUX_T5, SOURCES
 from ditlab.vae import VAE, load_vae
+
+_GB = 1e9
+_HEADROOM = 4 * _GB  # on the GPU, for the activations of a 1024 px picture
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+type Plan = tuple[torch.dtype, Literal["none", "model", "sequential"]]  # and what is offloaded
 
 
 def load_flux(
@@ -62,14 +68,14 @@ def load_flux(
 
     @functools.cache
     def plan_for(root: Path) -> Plan:
-        counts, quantised = _files.count_parameters(root), _transformer.quantised_bytes(transformer)
-        return plan(counts[1:] if quantised else counts, where, asked, quantised)
+        counts = [_files.empty_model(root / name).num_parameters() for name in _files.MODELS]
+        return plan(counts, where, asked, _files.quantised_bytes(transformer))
 
     root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, names, plan_for))
     with _no_side_effects():
         if root.resolve() == data_path("mini_flux"):
             chosen, offload = asked or torch.float32, "none"
-            model = _load_transformer(transformer or root, root, chosen)
+            model = _files.load_transformer(transformer or root, root, chosen)
             vae = _fitted(vae or load_vae("ema", device="cpu"), root, chosen)
             pipe = FluxPipeline(transformer=model, vae=vae, **_mini_parts(root, chosen))
             guard = functools.partial(_cut_stock_length, settings_of(pipe).text_tokens)
@@ -82,7 +88,7 @@ def load_flux(
                 notice = "Flux can overflow in float16. Leave dtype out to be safe."
                 warnings.warn(notice, stacklevel=2)
             models = {} if vae is None else {"vae": _fitted(vae, root, chosen)}
-            models["transformer"] = _load_transformer(transformer or root, root, chosen)
+            models["transformer"] = _files.load_transformer(transformer or root, root, chosen)
             models |= {n: _files.load_model(root / n, chosen) for n in names if n not in models}
             try:
                 pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=chosen)
@@ -94,19 +100,57 @@ def load_flux(
         pipe.enable_sequential_cpu_offload(device=where)
     else:
         pipe.to(where)
-    return tidy_progress(pipe)
+    return finished(pipe)
 
 
-def _load_transformer(given: Any, root: Path, dtype: torch.dtype) -> FluxTransformer2DModel:
-    if isinstance(given, Path) and given.is_file():
-        return _transformer.from_file(given, root / "transformer", dtype)
-    if isinstance(given, Path):
-        given = _files.load_model(model_folder(given, "transformer"), dtype)
-    _transformer.check_interface(given, root / "transformer")
-    return given
+def host_memory() -> float:
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        return min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total
 
 
-def _own_vae(given: Any) -> Any:
+def plan(
+    parameters: list[int], device: torch.device, dtype: torch.dtype | None, quantised_bytes: int = 0
+) -> Plan:
+    """Choose for models with these parameter counts, of which the first may be quantised.
+
+    float16 is never chosen, since Flux overflows in it. A GPU without bfloat16, such as a T4,
+    gets float32 if there is room, and otherwise bfloat16, which it emulates slowly.
+    """
+    is_cuda = device.type == "cuda"
+    wants_bf16 = device.type == "mps" or (is_cuda and has_bf16(device))
+    choices = [torch.bfloat16] if wants_bf16 else [torch.float32, torch.bfloat16]
+    free = torch.cuda.mem_get_info(device)[0] - _HEADROOM if is_cuda else 0
+    for choice in [dtype] if dtype else choices:
+        plain, *others = (count * choice.itemsize for count in parameters)
+        sizes = [quantised_bytes or plain, *others]
+        total, largest = sum(sizes), max(sizes)
+        if is_cuda and total <= free:
+            return choice, "none"
+        if total * 1.1 > host_memory():
+            continue
+        if not is_cuda or largest <= free:
+            return choice, "model" if is_cuda else "none"
+        if not quantised_bytes:  # quantised weights cannot be moved layer by layer
+            return choice, "sequential"
+    if is_cuda and quantised_bytes and largest > free:
+        advice = f"Take a smaller file, of up to {free / _GB:.1f} GB, or leave"
+        if (t5 := max(others)) > free:
+            advice = f"T5 alone needs {(t5 + _HEADROOM) / _GB:.1f} GB, so no file fits. Leave"
+        raise OSError(
+            f"With this quantised transformer, the GPU needs {(largest + _HEADROOM) / _GB:.1f} GB "
+            f"free, and has {(free + _HEADROOM) / _GB:.1f}. {advice} transformer out: the plain "
+            f"one runs layer by layer, with {(plain + sum(others)) * 1.1 / _GB:.0f} GB of RAM."
+        )
+    raise OSError(
+        f"This model needs {total * 1.1 / _GB:.0f} GB of RAM in {choice}, or a GPU with "
+        f"{(total + _HEADROOM) / _GB:.0f} GB free, and this machine has {host_memory() / _GB:.0f} "
+        "GB of RAM. No weights were downloaded. Use a larger machine, or load_flux('mini')."
+    )
+
+
+def _own_vae(given: VAE | PathLike | None) -> VAE | None:
     if isinstance(given, str | os.PathLike):
         return load_vae(given, device="cpu")
     if isinstance(given, diffusers.AutoencoderKL | diffusers.AutoencoderTiny | None):
@@ -114,7 +158,7 @@ def _own_vae(given: Any) -> Any:
     raise ValueError(f"vae must be a VAE, or its name or path, not a {type(given).__name__}.")
 
 
-def _fitted(vae: Any, root: Path, dtype: torch.dtype) -> Any:
+def _fitted(vae: VAE, root: Path, dtype: torch.dtype) -> VAE:
     needed = _files.empty_model(root / "transformer").config.in_channels // 4
     if vae.config.latent_channels != needed:
         raise ValueError(
@@ -156,7 +200,7 @@ def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _cut_stock_length(length: int, t5: Any, args: Any) -> Any:
+def _cut_stock_length(length: int, t5: T5EncoderModel, args: tuple[Any, ...]) -> Any:
     """diffusers' other pipelines pad to FLUX.1's length, from which the mini draws mush."""
     if not args or args[0] is None or args[0].shape[1] != FLUX_DEV.text_tokens:
         return None
@@ -166,7 +210,5 @@ def _cut_stock_length(length: int, t5: Any, args: Any) -> Any:
         stacklevel=1,
     )
     ids = args[0][:, :length].clone()
-    ids[:, -1] = ids[:, -1].masked_fill(
-        ids[:, -1] != t5.config.pad_token_id, t5.config.eos_token_id
-    )
+    ids[ids[:, -1] != t5.config.pad_token_id, -1] = t5.config.eos_token_id
     return (ids, *args[1:])

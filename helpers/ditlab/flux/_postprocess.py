@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class ContentFilter:
         self._classify: Any = classifier
 
     def score(self, picture: Image.Image) -> float:
-        scores = {one["label"]: one["score"] for one in self._classify(picture, **self._options)}
+        scores = {row["label"]: row["score"] for row in self._classify(picture, **self._options)}
         if self.label not in scores:
             raise ValueError(
                 f"The classifier has no label {self.label!r}, so it could never flag a picture. "
@@ -66,9 +67,8 @@ def postprocess(
     done: list[Image.Image | None] = []
     for number, picture in enumerate(pictures):
         if content_filter and content_filter.score(picture) > content_filter.threshold:
-            warnings.warn(
-                f"Picture {number} was flagged as {content_filter.label!r}.", stacklevel=2
-            )
+            notice = f"Picture {number} was flagged as {content_filter.label!r}."
+            warnings.warn(notice, stacklevel=2)
             done.append(None)
         else:
             done.append(picture if watermark is None else _add_watermark(picture, watermark))
@@ -78,9 +78,8 @@ def postprocess(
 def read_watermark(picture: Image.Image, length: int) -> str:
     """Return the watermark of `length` bytes. A picture without one gives gibberish."""
     levels, bits = _bgr(picture), 8 * whole_number("length", length, 1, _MAX_BYTES)
-    return (
-        _library().WatermarkDecoder("bytes", bits).decode(levels, _METHOD).decode(errors="replace")
-    )
+    decoder = _library().WatermarkDecoder("bytes", bits)
+    return decoder.decode(levels, _METHOD).decode(errors="replace")
 
 
 def _add_watermark(picture: Image.Image, text: str) -> Image.Image:
@@ -103,7 +102,7 @@ def _bgr(picture: Image.Image) -> np.ndarray:
     return np.ascontiguousarray(np.asarray(picture.convert("RGB"))[:, :, ::-1])
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import imwatermark
     except ImportError as error:

@@ -4,7 +4,7 @@ from ditlab.datasets._folder import Pictures, read_folder
 from ditlab.datasets.emoji import emoji_folder
 from ditlab.training._dit import add_classes, diffusion_loss, new_dit, train, variance_loss
 from ditlab.training._loop import Recipe, Trained, default_optimizers, fit
-from ditlab.training._lora import Lora, train_lora
+from ditlab.training._lora import Lora, add_lora, flux_velocity, train_lora
 from ditlab.training._processes import own_rows
 
 __all__ = [
@@ -13,10 +13,12 @@ __all__ = [
     "Recipe",
     "Trained",
     "add_classes",
+    "add_lora",
     "default_optimizers",
     "diffusion_loss",
     "emoji_folder",
     "fit",
+    "flux_velocity",
     "new_dit",
     "own_rows",
     "read_folder",

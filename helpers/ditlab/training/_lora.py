@@ -1,26 +1,40 @@
 """Train a LoRA for Flux."""
 
-import copy
+import os
+import random
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import batched, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import diffusers
 import torch
+from diffusers import FluxPipeline, FluxTransformer2DModel
+from PIL import Image
 from safetensors.torch import save
+from torch.nn.functional import mse_loss
 
-from ditlab.common._checks import whole_number
-from ditlab.common._files import PathLike, atomic
-from ditlab.flux._compile import sharing_weights
-from ditlab.flux._pipeline import FluxPipeline, check_pipeline, settings_of, tidy_progress
+from ditlab import diffusion
+from ditlab.common import _images
+from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._files import PathLike, atomic, data_path
+from ditlab.common._output import progress_bar
+from ditlab.common._weights import read_json
+from ditlab.datasets import scenes
+from ditlab.datasets._folder import Pictures, read_folder
+from ditlab.flux import _pipeline
+from ditlab.flux._inputs import STEP, check_size, prompt_list
+from ditlab.flux._load import host_memory
+from ditlab.flux._pipeline import SETTINGS_KEY, settings_of
 from ditlab.training._checkpoint import weights_as_data
-from ditlab.training._loop import Recipe, fit
-from ditlab.training._lora_data import Examples, examples_of, kept_examples
+from ditlab.training._loop import Recipe, check_options, fit
 from ditlab.training._processes import joined, own_rows, wait_for_all
+from ditlab.vae import encode
 
 _FILE = "pytorch_lora_weights.safetensors"  # where diffusers looks in a folder
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _KEEP_WEIGHT = 0.6
+_LARGE_WIDTH = 1024  # the mini's is 192, and FLUX.1's 3072
 
 
 class Lora(NamedTuple):
@@ -33,7 +47,7 @@ class Lora(NamedTuple):
         """Write a .safetensors file, or one in a folder, for `load_lora_weights`. Return it."""
         path = Path(path).expanduser()
         if path.suffix != ".safetensors":
-            if path.is_file() or path.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+            if path.is_file() or path.suffix in _TORCH_SUFFIXES:
                 raise ValueError(f"{path} is neither a .safetensors file nor a folder.")
             path /= _FILE
         with atomic(path) as draft:
@@ -41,20 +55,30 @@ class Lora(NamedTuple):
         return path
 
 
+class _Examples(NamedTuple):
+    """Encoded pictures and prompts. The prompts have a last row, for the empty one."""
+
+    tokens: torch.Tensor
+    states: torch.Tensor
+    pooled: torch.Tensor
+
+
 def train_lora(
-    pipe: diffusers.FluxPipeline,
-    pictures: Any,
+    pipe: FluxPipeline,
+    pictures: PathLike | Pictures | _images.Pictures,
     prompts: str | Sequence[str] | None,
     recipe: Recipe,
     *,
     rank: int = 8,
+    guidance: float | None = None,
     checkpoint: PathLike | None = None,
     keep: Sequence[str] | None = None,
     name: str = "default",
     save_every: int = 100,
     stop_at: int | None = None,
-    callback: Callable[[int, Any], object] | None = None,
+    callback: Callable[[int, FluxPipeline], object] | None = None,
     callback_every: int = 100,
+    log: Callable[[int, float], object] | None = None,
     progress: bool = True,
 ) -> Lora:
     """Train a LoRA on some pictures, and leave it as the active adapter of `pipe`.
@@ -62,10 +86,12 @@ def train_lora(
     `fit` has the options that are not listed. If training fails, `pipe` stays as it was.
 
     Args:
-        pictures: a folder, what `read_folder` returned, or a list of PIL images of one size.
-        prompts: one for each picture; or one for all that have no caption in a .txt file beside
-            them; or None, if each has one.
+        pictures: a folder; what `read_folder` returned; or images, arrays or tensors of one size.
+        prompts: one for each picture; or one for all that have no caption in their folder; or
+            None, if each has one.
         recipe: its `label_dropout` is the share of captions that are replaced by an empty one.
+        guidance: what the model is told while it learns the pictures. By default the value that
+            it draws with; many train FLUX.1-dev at 1.
         checkpoint: resumes as `train`'s does. For run.pt, the adapter is also saved as
             run.lora.safetensors.
         keep: prompts that the model should go on drawing as it does now. By default, the mini's
@@ -74,53 +100,70 @@ def train_lora(
         callback: gets the step's number, and a pipeline with the adapter as it is by then.
     """
     _check_trainable(pipe)
+    check_options(recipe, save_every, stop_at, log, callback, callback_every)
+    # peft keeps adapters as the attributes of a module, so "train" and "keys" are taken.
+    if not isinstance(name, str) or not name or "." in name or hasattr(torch.nn.ModuleDict(), name):
+        raise ValueError(
+            f"name must be a word without a dot that torch does not use, not {name!r}."
+        )
+    if guidance is not None and not pipe.transformer.config.guidance_embeds:
+        raise ValueError("This model takes no guidance, as FLUX.1-schnell does not. Leave it out.")
+    usual = settings_of(pipe).guidance
+    guidance = usual if guidance is None else finite_number("guidance", guidance, 0)
     rank = whole_number("rank", rank, 1, pipe.transformer.inner_dim)
-    if not isinstance(name, str) or not name or "." in name:
-        raise ValueError(f"name must be a word without a dot, not {name!r}.")
-    plain = _plain_copy(pipe)
-    new = examples_of(plain, pictures, prompts, progress)
-    kept = kept_examples(plain, keep, new, progress)
-    data = [*new, *(kept or ()), weights_as_data(plain.transformer)]
-    guidance = settings_of(pipe).guidance
-    model = plain.transformer
-    layers, adapter = _add_adapter(model, rank, recipe.seed)
+    adapter_file = None if checkpoint is None else _adapter_file(Path(checkpoint).expanduser())
 
-    def use(adapter: Any) -> None:
+    plain = _pipeline.sharing_weights(pipe)
+    plain.unload_lora_weights()
+    images, prompts = _read(plain, pictures, prompts, progress)
+    grid = images[0].height // STEP, images[0].width // STEP
+    _notice_recipe(plain, recipe, grid)
+    texts = _encode_prompts(plain, prompts)
+    new = _Examples(diffusion.pack(encode(plain.vae, images, progress=progress)), *texts)
+    kept = _draw_kept(plain, _mini_prompts(plain) if keep is None else keep, grid, progress)
+    data = [*new, *(kept or ()), weights_as_data(plain.transformer)]
+    if guidance != usual:  # as a whole number, which a checkpoint compares exactly
+        data.append(torch.tensor([round(1000 * guidance)]))
+    model = plain.transformer
+    layers = add_lora(model, rank, seed=recipe.seed)
+    pairs = ([layer.lora_A["default"], layer.lora_B["default"]] for layer in layers.values())
+
+    def use(adapter: torch.nn.ModuleList) -> None:
         """`fit` copies what it trains, so it gets the adapter alone, whose copy is put in here."""
         for layer, pair in zip(layers.values(), adapter, strict=True):
             layer.lora_A["default"], layer.lora_B["default"] = pair
 
-    def loss(adapter: Any, generator: torch.Generator, step: int) -> torch.Tensor:
+    def loss(adapter: torch.nn.ModuleList, generator: torch.Generator, step: int) -> torch.Tensor:
         use(adapter)
-        inputs, velocity = _batch(
-            new, model, guidance, recipe.batch_size, recipe.label_dropout, generator
-        )
-        error = (model(**inputs).sample.float() - velocity).square().mean()
+        inputs, velocity = _batch(new, recipe.batch_size, recipe.label_dropout, generator)
+        error = mse_loss(flux_velocity(model, *inputs, grid, guidance), velocity.to(model.device))
         if kept is None or step % 2:  # every second step is enough
             return error
-        inputs, _ = _batch(kept, model, guidance, recipe.batch_size, 0.0, generator)
+        inputs, _ = _batch(kept, recipe.batch_size, 0.0, generator)
         with torch.no_grad():
             model.disable_adapters()
-            before = model(**inputs).sample.float()
+            before = flux_velocity(model, *inputs, grid, usual)
             model.enable_adapters()
-        return error + _KEEP_WEIGHT * (model(**inputs).sample.float() - before).square().mean()
+        return error + _KEEP_WEIGHT * mse_loss(flux_velocity(model, *inputs, grid, usual), before)
 
-    def preview(step: int, average: Any) -> None:
-        use(average)
-        callback(step, plain) if callback else None
+    def preview(step: int, average: torch.nn.ModuleList) -> None:
+        if callback is not None:
+            use(average)
+            callback(step, plain)
 
     with joined() as is_first:
         trained = fit(
-            adapter,
+            torch.nn.ModuleList(map(torch.nn.ModuleList, pairs)),
             loss,
             recipe,
             data=data,
-            optimizers=lambda one: [_adam(one)],
+            optimizers=_adam,
             checkpoint=checkpoint,
             save_every=save_every,
             stop_at=stop_at,
-            callback=callback and preview,
+            callback=preview,
             callback_every=callback_every,
+            log=log,
             progress=progress,
         )
         weights = {
@@ -129,20 +172,96 @@ def train_lora(
             for side, part in zip("AB", pair, strict=True)
         }
         lora = Lora(weights, trained.losses)
-        if checkpoint is not None and is_first:
-            lora.save(Path(checkpoint).with_suffix(".lora.safetensors"))
+        if adapter_file and is_first:
+            lora.save(adapter_file)
         wait_for_all()
     _activate(pipe, lora, name)
     return lora
 
 
-def _adam(adapter: torch.nn.Module) -> torch.optim.Optimizer:
+def add_lora(
+    transformer: FluxTransformer2DModel, rank: int, *, seed: int = 0, every_layer: bool = False
+) -> dict[str, Any]:
+    """Freeze a transformer, give it a new LoRA, and return peft's layers by name.
+
+    It adapts the blocks' linear layers and the text's input layer, or else `every_layer`.
+    """
+    from peft import LoraConfig
+
+    # Frozen through new Parameters, since another pipeline may share the old ones.
+    for module in transformer.modules():
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.requires_grad:
+                setattr(module, key, torch.nn.Parameter(weight.detach(), requires_grad=False))
+    paths = [
+        path for path, part in transformer.named_modules() if isinstance(part, torch.nn.Linear)
+    ]
+    if not every_layer:
+        paths = [path for path in paths if "transformer_blocks." in path] + ["context_embedder"]
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(seed)  # peft draws the first matrices on the CPU
+    transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=paths))
+    torch.set_rng_state(state)
+    if transformer.inner_dim > _LARGE_WIDTH:  # its activations would not fit beside it
+        transformer.enable_gradient_checkpointing()
+    return {path: transformer.get_submodule(path) for path in paths}
+
+
+def flux_velocity(
+    transformer: FluxTransformer2DModel,
+    tokens: torch.Tensor,
+    sigma: torch.Tensor | float,
+    states: torch.Tensor,
+    pooled: torch.Tensor,
+    grid: tuple[int, int],
+    guidance: torch.Tensor | float,
+) -> torch.Tensor:
+    """Return Flux's prediction of noise - data for noisy tokens, in their shape and in float32.
+
+    Args:
+        tokens: (n, rows * columns, 4 * channels), where `grid` is (rows, columns).
+        sigma, guidance: one number, or one for each picture.
+        states, pooled: T5's and CLIP's, from the pipeline's `encode_prompt`.
+    """
+    inputs = {
+        "hidden_states": tokens,
+        "encoder_hidden_states": states,
+        "pooled_projections": pooled,
+        "timestep": torch.as_tensor(sigma).flatten().expand(len(tokens)),
+        "txt_ids": torch.zeros(states.shape[1], 3),
+        "img_ids": torch.from_numpy(diffusion.position_ids(*grid)),
+    }
+    if transformer.config.guidance_embeds:
+        inputs["guidance"] = torch.as_tensor(guidance).expand(len(tokens))
+    inputs = {key: value.to(transformer.device, transformer.dtype) for key, value in inputs.items()}
+    return transformer(**inputs).sample.float()
+
+
+def _batch(
+    examples: _Examples, count: int, dropout: float, generator: torch.Generator
+) -> tuple[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Return some noised tokens with their sigmas and prompts, and the velocity to the noise."""
+    chosen = torch.randint(len(examples.tokens), (count,), generator=generator)
+    clean = examples.tokens[chosen]
+    noise = torch.randn(clean.shape, generator=generator)
+    # Logit-normal, and shifted to high noise, where the subject and the layout are settled.
+    sigma = diffusion.shifted(torch.randn(count, 1, 1, generator=generator).sigmoid(), mu=0.75)
+    text = torch.where(torch.rand(count, generator=generator) < dropout, -1, chosen)
+    clean, noise, sigma, text = (rows[own_rows(count)] for rows in (clean, noise, sigma, text))
+    noisy = diffusion.noised(clean, noise, 1 - sigma, sigma)
+    return (noisy, sigma, examples.states[text], examples.pooled[text]), noise - clean
+
+
+def _adam(adapter: torch.nn.Module) -> list[torch.optim.Optimizer]:
     """Not Muon, which teaches such thin matrices more slowly."""
-    return torch.optim.AdamW(adapter.parameters(), betas=(0.9, 0.99), weight_decay=0, foreach=True)
+    return [
+        torch.optim.AdamW(adapter.parameters(), betas=(0.9, 0.99), weight_decay=0, foreach=True)
+    ]
 
 
-def _check_trainable(pipe: Any) -> None:
-    check_pipeline(pipe)
+def _check_trainable(pipe: FluxPipeline) -> None:
+    _pipeline.check_pipeline(pipe)
+    _pipeline.refuse_gguf(pipe, "train_lora", "Train on the plain model, then load the LoRA here.")
     if hasattr(pipe.transformer, "_hf_hook"):
         raise ValueError(
             "This pipeline is offloaded to RAM, and cannot be trained. Use a GPU that holds it, "
@@ -150,67 +269,128 @@ def _check_trainable(pipe: Any) -> None:
         )
     if getattr(pipe, "token_range", None) or hasattr(pipe.transformer, "_orig_mod"):
         raise ValueError("This pipeline is compiled. Train the one it was made from, then compile.")
+    if any(layer.merged for layer in _pipeline.lora_layers(pipe)):
+        raise ValueError(
+            "This pipeline has a fused LoRA, which activating the new one would take out again. "
+            "Call unload_lora_weights to train on top of it, or unfuse_lora to train without it."
+        )
 
 
-def _plain_copy(pipe: Any) -> FluxPipeline:
-    """Return a pipeline with the same weights, in the same memory, and without adapters."""
-    own = {name: sharing_weights(getattr(pipe, name)) for name in ("transformer", "text_encoder")}
-    plain = FluxPipeline(**pipe.components | own | {"scheduler": copy.deepcopy(pipe.scheduler)})
-    plain.unload_lora_weights()
-    return tidy_progress(plain)
+def _adapter_file(checkpoint: Path) -> Path:
+    """Only torch's suffixes are replaced, so that lr0.01 and lr0.02 keep an adapter each."""
+    stem = str(checkpoint.with_suffix("") if checkpoint.suffix in _TORCH_SUFFIXES else checkpoint)
+    file = Path(f"{stem}.lora.safetensors")
+    twins = [Path(stem + suffix) for suffix in ("", *_TORCH_SUFFIXES)]
+    if file.is_dir() or (
+        file.exists() and not checkpoint.exists() and any(map(Path.is_file, twins))
+    ):
+        raise FileExistsError(
+            f"{file} is not this run's to replace. Choose another checkpoint name."
+        )
+    return file
 
 
-def _add_adapter(model: Any, rank: int, seed: int) -> tuple[dict[str, Any], torch.nn.Module]:
-    """Return the adapted layers by name, and their pairs of matrices as a module of its own."""
-    from peft import LoraConfig
-
-    # Frozen through new Parameters, since the old ones are also the caller's.
-    for module in model.modules():
-        for key, weight in module.named_parameters(recurse=False):
-            if weight.requires_grad:
-                setattr(module, key, torch.nn.Parameter(weight.detach(), requires_grad=False))
-    linear = [path for path, one in model.named_modules() if isinstance(one, torch.nn.Linear)]
-    targets = [path for path in linear if "transformer_blocks." in path] + ["context_embedder"]
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(seed)  # peft draws the first matrices on the CPU
-    model.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets))
-    torch.set_rng_state(state)
-    if model.inner_dim > 1024:  # a large model's activations would not fit beside it
-        model.enable_gradient_checkpointing()
-    layers = {path: model.get_submodule(path) for path in targets}
-    pairs = [[one.lora_A["default"], one.lora_B["default"]] for one in layers.values()]
-    return layers, torch.nn.ModuleList(map(torch.nn.ModuleList, pairs))
+def _notice_recipe(pipe: FluxPipeline, recipe: Recipe, grid: tuple[int, int]) -> None:
+    """Recipe's defaults are for the minis."""
+    model, config = pipe.transformer, pipe.transformer.config
+    tokens = recipe.batch_size * (grid[0] * grid[1] + settings_of(pipe).text_tokens)
+    # Checkpointing keeps each block's input, and one block's activations, about 50 times as large.
+    activations = tokens * model.inner_dim * (config.num_layers + config.num_single_layers + 50)
+    weights = sum(getattr(part, "num_parameters", int)() for part in pipe.components.values())
+    needed = (weights + activations) * model.dtype.itemsize
+    room = (
+        torch.cuda.mem_get_info(model.device)[1] if model.device.type == "cuda" else host_memory()
+    )
+    if model.inner_dim > _LARGE_WIDTH and (recipe.learning_rate > 1e-3 or needed > 0.9 * room):
+        warnings.warn(
+            f"This recipe has learning_rate={recipe.learning_rate}, and its batch_size of "
+            f"{recipe.batch_size} needs about {needed / 1e9:.0f} of the {room / 1e9:.0f} GB here. "
+            "For a model this large, start from batch_size=1 and learning_rate=1e-4.",
+            stacklevel=3,
+        )
 
 
-def _batch(
-    examples: Examples, model: Any, guidance: float, count: int, dropout: float, rng: Any
-) -> tuple[dict[str, Any], torch.Tensor]:
-    """Return the transformer's inputs for some noised examples, and the velocity to the noise."""
-    chosen = torch.randint(len(examples.latents), (count,), generator=rng)
-    clean = examples.latents[chosen]
-    noise = torch.randn(clean.shape, generator=rng)
-    # Logit-normal, and shifted to high noise, where the subject and the layout are settled.
-    sigma = (torch.randn(count, generator=rng) + 0.75).sigmoid()
-    text = torch.where(torch.rand(count, generator=rng) < dropout, -1, chosen)
-    clean, noise, sigma, text = (one[own_rows(count)] for one in (clean, noise, sigma, text))
+def _read(
+    pipe: FluxPipeline, pictures: Any, prompts: str | Sequence[str] | None, progress: bool
+) -> tuple[list[Image.Image], list[str]]:
+    """Return the pictures, and a prompt for each."""
+    if isinstance(pictures, str | os.PathLike):
+        settings = settings_of(pipe)  # the mini's subjects fill its smallest size
+        side = settings.sides[0] if settings.sides else settings.side
+        pictures = read_folder(pictures, side, progress=progress)
+    is_folder = isinstance(pictures, Pictures)
+    images = _images.read_pictures(pictures.images if is_folder else pictures)
+    if len(sizes := sorted({image.size for image in images})) > 1:
+        raise ValueError(
+            f"The pictures must have one size, not {sizes[:4]}. Pass their folder, and they are "
+            "cropped to one."
+        )
+    check_size(images[0].height, images[0].width)
+    captions = pictures.captions if is_folder else [None] * len(images)
+    if prompts is None:
+        if not is_folder:
+            raise ValueError("Pass prompts, or a folder with a caption for each picture.")
+        if bare := [p.name for p, text in zip(pictures.paths, captions, strict=True) if not text]:
+            raise ValueError(
+                f"No .txt caption lies beside {', '.join(bare[:10])}. Add one, or pass a prompt "
+                "for the pictures that have none."
+            )
+    elif not isinstance(prompts, str):
+        if len(given := prompt_list(prompts)) != len(images):
+            raise ValueError(f"There are {len(images)} pictures but {len(given)} prompts.")
+        if any(old not in (None, new) for old, new in zip(captions, given, strict=True)):
+            warnings.warn("The list of prompts is used, and not the captions.", stacklevel=3)
+        return images, given
+    elif all(captions):
+        warnings.warn(f"Every picture has a caption, so {prompts!r} is unused.", stacklevel=3)
+    return images, prompt_list([caption or prompts for caption in captions])
 
-    _, rows, columns, _ = clean.shape
-    inputs = {
-        "hidden_states": torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)).flatten(1, 2),
-        "encoder_hidden_states": examples.states[text],
-        "pooled_projections": examples.pooled[text],
-        "timestep": sigma,
-        "txt_ids": torch.zeros(examples.states.shape[1], 3),
-        "img_ids": torch.cartesian_prod(*map(torch.arange, (1, rows, columns))),
-    }
-    if model.config.guidance_embeds:
-        inputs["guidance"] = torch.full_like(sigma, guidance)
-    inputs = {key: value.to(model.device, model.dtype) for key, value in inputs.items()}
-    return inputs, (noise - clean).flatten(1, 2).to(model.device)
+
+@torch.no_grad()
+def _encode_prompts(pipe: FluxPipeline, prompts: Sequence[str]) -> list[torch.Tensor]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This model never learned")  # it is about to
+        parts = [pipe.encode_prompt(list(some))[:2] for some in batched([*prompts, ""], 16)]
+    return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
 
 
-def _activate(pipe: Any, lora: Lora, name: str) -> None:
-    if others := [one for one in pipe.get_active_adapters() if one != name]:
+def _mini_prompts(pipe: FluxPipeline) -> list[str]:
+    """Return a prompt for each scene that the mini knows, and none for another model."""
+    own, mini = settings_of(pipe), read_json(data_path("mini_flux/transformer/config.json"))
+    # A fused LoRA voids the list of words, and leaves the sizes.
+    is_fused_mini = own.words is None and [*(own.sides or ())] == mini[SETTINGS_KEY]["sides"]
+    if not is_fused_mini and not {*scenes.known_words()} <= {*(own.words or ())}:
+        return []
+    pairs, rng = product(scenes.SUBJECTS, scenes.SETTINGS), random.Random(0)
+    return [scenes.describe(*pair, rng.choice([None, *scenes.SIZES]), rng) for pair in pairs]
+
+
+def _draw_kept(
+    pipe: FluxPipeline, keep: Sequence[str], grid: tuple[int, int], progress: bool
+) -> _Examples | None:
+    """Return the model's own pictures of the prompts to keep, at the size of the new ones."""
+    if isinstance(keep, list | tuple) and not keep:
+        return None
+    states, pooled = _encode_prompts(pipe, prompts := prompt_list(keep))
+    (rows, columns), generator, drawn = grid, torch.Generator().manual_seed(0), []
+    pipe.set_progress_bar_config(disable=True)
+    with progress_bar("Drawing what to keep", len(prompts), progress) as bar:
+        for some in torch.arange(len(prompts)).split(max(1, 2048 // (rows * columns))):
+            drawn += pipe(
+                prompt_embeds=states[some].to(pipe.device),
+                pooled_prompt_embeds=pooled[some].to(pipe.device),
+                height=STEP * rows,
+                width=STEP * columns,
+                num_inference_steps=min(settings_of(pipe).steps, 8),
+                generator=generator,
+                output_type="latent",
+            ).images
+            bar.update(len(some))
+    return _Examples(torch.stack(drawn).float().cpu(), states, pooled)
+
+
+def _activate(pipe: FluxPipeline, lora: Lora, name: str) -> None:
+    if others := [other for other in pipe.get_active_adapters() if other != name]:
         warnings.warn(
             f"The LoRA was trained without {', '.join(map(repr, others))}, which is now turned "
             "off. pipe.set_adapters turns on several at once.",
