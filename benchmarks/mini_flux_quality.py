@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageEnhance, ImageFilter
-from samples import unpack
 
 import ditlab
 from ditlab.datasets.scenes import SIZES, WITHHELD, Scene, all_scenes, describe, paint
+from ditlab.diffusion import unpack
 from ditlab.quality import Judge, features
 
 
@@ -37,8 +37,8 @@ def soften(picture: Image.Image, rng: random.Random) -> Image.Image:
 def crispness(picture: Image.Image, scene: Scene) -> float:
     """Return the strength of a picture's edges, as a share of the painted scene's."""
 
-    def edges(one: Image.Image) -> float:
-        slopes = np.gradient(np.asarray(middle(one), float), axis=(0, 1))
+    def edges(image: Image.Image) -> float:
+        slopes = np.gradient(np.asarray(middle(image), float), axis=(0, 1))
         return float(np.sqrt(np.mean(np.square(slopes))))
 
     return edges(picture) / edges(paint(scene, picture.height, picture.width))
@@ -51,10 +51,10 @@ def judge(
     known, rng = all_scenes(), random.Random(0)
     painted = [paint(scene, *rng.choice(sizes)) for scene in known]
     if soft:
-        painted = [soften(one, rng) if rng.random() < 0.7 else one for one in painted]
+        painted = [soften(image, rng) if rng.random() < 0.7 else image for image in painted]
     found = {}
     for view, parts in ((middle, ("subject", "size")), (whole, ("setting",))):
-        examples, drawn = features(map(view, painted)), features(map(view, pictures))
+        examples, drawn = [*map(view, painted)], features(map(view, pictures))
         for part in parts:
             classifier = Judge(examples, [getattr(scene, part) for scene in known])
             found[part] = classifier(drawn) == np.array([getattr(s, part) for s in scenes])
@@ -90,7 +90,7 @@ def main() -> None:
             "generator": torch.Generator().manual_seed(seed),
         }
         packed = pipe(describe(*scene[:3], rng), **options, output_type="latent").images
-        pictures += ditlab.decode(vae, unpack(packed, height, width))
+        pictures += ditlab.decode(vae, unpack(packed, height // 16, width // 16))
 
     for soft in (True, False):
         right = judge(pictures, scenes, sizes, soft)

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from mini_flux_quality import middle, soften
 from PIL import Image
-from samples import training_set, unpack
+from samples import training_set
 
 import ditlab
 from ditlab import training
 from ditlab.datasets.emoji import CLASS_NAMES, TILTS
 from ditlab.datasets.scenes import SETTINGS, SIZES, SUBJECTS, Scene, describe, paint
+from ditlab.diffusion import unpack
 from ditlab.quality import Judge
 
 SHOWN, UNSHOWN = ("meadow", "sea", "night"), ("desert", "sunset", "paper")
@@ -33,10 +34,10 @@ SAMPLING: dict[str, Any] = {"sampler": "dpm++", "steps": 20, "progress": False}
 
 def examples(subject: str) -> tuple[list[Image.Image], list[str]]:
     """Return the 12 pictures, and their captions. Those of the star are shipped in data/star."""
-    scenes = [Scene(subject, *rest) for rest in itertools.product(SHOWN, SIZES, [0], (False, True))]
+    scenes = [Scene(subject, *more) for more in itertools.product(SHOWN, SIZES, [0], (False, True))]
     tilts = itertools.cycle([0, 0, 0, 7, 0, -7])
     scenes = [scene._replace(tilt=tilt) for scene, tilt in zip(scenes, tilts, strict=False)]
-    captions = [f"a {SIZES[one.size][0]} {subject} {SETTINGS[one.setting][0]}" for one in scenes]
+    captions = [f"a {SIZES[s.size][0]} {subject} {SETTINGS[s.setting][0]}" for s in scenes]
     return [paint(scene, SIDE, SIDE) for scene in scenes], captions
 
 
@@ -44,7 +45,7 @@ def painted(subjects: list[str]) -> tuple[list[Image.Image], list[Scene]]:
     every = itertools.product(subjects, SETTINGS, SIZES, TILTS, (False, True))
     scenes, rng = [Scene(*parts) for parts in every], random.Random(0)
     pictures = [paint(scene, SIDE, SIDE) for scene in scenes]
-    return [soften(one, rng) if rng.random() < 0.7 else one for one in pictures], scenes
+    return [soften(image, rng) if rng.random() < 0.7 else image for image in pictures], scenes
 
 
 @functools.cache
@@ -56,8 +57,8 @@ def flux_judge(subject: str) -> Judge:
 def setting_of(picture: Image.Image) -> str:
     """Return the setting whose colours are nearest to those of the picture's side margins."""
 
-    def margins(one: Image.Image) -> np.ndarray:
-        return np.asarray(one, float)[:, [1, 3, -4, -2]]
+    def margins(image: Image.Image) -> np.ndarray:
+        return np.asarray(image, float)[:, [1, 3, -4, -2]]
 
     known = {name: paint(Scene("cat", name, 80), *picture.size) for name in SETTINGS}
     return min(known, key=lambda name: np.abs(margins(known[name]) - margins(picture)).mean())
@@ -67,7 +68,7 @@ def setting_of(picture: Image.Image) -> str:
 def dit_judge(subject: str) -> Judge:
     (old, labels), (new, _) = training_set(60), painted([subject])
     rng = random.Random(0)
-    old = [soften(one, rng) if rng.random() < 0.7 else one for one in old]
+    old = [soften(image, rng) if rng.random() < 0.7 else image for image in old]
     return Judge([*old, *new], [*(CLASS_NAMES[n] for n in labels), *[subject] * len(new)])
 
 
@@ -84,10 +85,11 @@ def timed[Result](work: Callable[[], Result]) -> Result:
 def score_flux(pipe: Any, vae: Any, subject: str, pairs: Any, side: int, what: str) -> list[Any]:
     rng, pictures = random.Random(0), []
     for seed, some in enumerate(itertools.batched(pairs, 8)):
-        prompts = [describe(one, where, rng.choice([None, *SIZES]), rng) for one, where in some]
+        prompts = [describe(*pair, rng.choice([None, *SIZES]), rng) for pair in some]
         generator = torch.Generator().manual_seed(900 + seed)
         packed = pipe(prompts, height=side, width=side, generator=generator, output_type="latent")
-        pictures += ditlab.decode(vae, unpack(packed.images, side, side), progress=False)
+        latents = unpack(packed.images, side // 16, side // 16)
+        pictures += ditlab.decode(vae, latents, progress=False)
     subjects, settings = np.array(pairs).T
     named = flux_judge(subject)(map(middle, pictures)) == subjects
     report(f"{what}, {side} px, subject", named)

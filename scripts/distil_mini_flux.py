@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from flux_data import position_ids
-from peft import LoraConfig, get_peft_model_state_dict
+from diffusers import FluxPipeline, FluxTransformer2DModel
+from peft import get_peft_model_state_dict
 
 import ditlab
 from ditlab.datasets.scenes import SETTINGS, SIZES, SUBJECTS, WITHHELD, describe
-from ditlab.training import Lora, Recipe, default_optimizers, fit
+from ditlab.training import Lora, Recipe, add_lora, default_optimizers, fit, flux_velocity
 
 TEACHER_STEPS, EVERY, GROUP = 20, 5, 4
 WORK = ditlab.cache_path("mini_flux/distil")
@@ -35,7 +35,7 @@ class Paths(NamedTuple):
     sigmas: torch.Tensor  # (5,)
     states: torch.Tensor
     pooled: torch.Tensor
-    ids: torch.Tensor
+    grid: tuple[int, int]  # rows and columns of tokens
 
 
 def random_request(rng: random.Random, is_large: bool) -> tuple[list[str], int, int]:
@@ -47,27 +47,19 @@ def random_request(rng: random.Random, is_large: bool) -> tuple[list[str], int, 
     return prompts, height, width
 
 
-def add_lora(transformer: Any, rank: int) -> Any:
-    modules = transformer.named_modules()
-    layers = [name for name, layer in modules if isinstance(layer, torch.nn.Linear)]
-    torch.manual_seed(0)
-    transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
-    return transformer
-
-
-def save_lora(transformer: Any, losses: list[float], path: Path) -> Path:
+def save_lora(transformer: FluxTransformer2DModel, losses: list[float], path: Path) -> Path:
     weights = get_peft_model_state_dict(transformer)
     named = {f"transformer.{name}": weight.half() for name, weight in weights.items()}
     return Lora(named, losses).save(path)
 
 
 @torch.no_grad()
-def record(pipe: Any, seed: int) -> Paths:
+def record(pipe: FluxPipeline, seed: int) -> Paths:
     prompts, height, width = random_request(random.Random(f"distil/{seed}"), seed % 2 == 1)
     states, pooled, _ = pipe.encode_prompt(prompts)
-    ids = position_ids(height // 16, width // 16)
+    rows, columns = grid = height // 16, width // 16
     generator = torch.Generator().manual_seed(10_000 + seed)
-    path = [torch.randn(GROUP, len(ids), 16, generator=generator)]
+    path = [torch.randn(GROUP, rows * columns, 16, generator=generator)]
 
     def keep(_: Any, __: int, ___: Any, now: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         path.append(now["latents"])
@@ -83,33 +75,25 @@ def record(pipe: Any, seed: int) -> Paths:
         callback_on_step_end=keep,
         output_type="latent",
     )
-    return Paths(torch.stack(path[::EVERY]), pipe.scheduler.sigmas[::EVERY], states, pooled, ids)
+    return Paths(torch.stack(path[::EVERY]), pipe.scheduler.sigmas[::EVERY], states, pooled, grid)
 
 
-def recorded(pipe: Any, count: int, folder: Path) -> list[Paths]:
+def recorded(pipe: FluxPipeline, count: int, folder: Path) -> list[Paths]:
     for seed in range(count):
-        if not (file := folder / f"{seed}.pt").exists():
+        if not (file := folder / f"paths_{seed}.pt").exists():
             with ditlab.atomic(file) as draft:
                 torch.save([*record(pipe, seed)], draft)
-    return [Paths(*torch.load(folder / f"{seed}.pt")) for seed in range(count)]
+    return [Paths(*torch.load(folder / f"paths_{seed}.pt")) for seed in range(count)]
 
 
 def jump_loss(
-    student: Any, paths: Paths, guidance: float, generator: torch.Generator
+    student: FluxTransformer2DModel, paths: Paths, guidance: float, generator: torch.Generator
 ) -> torch.Tensor:
     start = torch.randint(TEACHER_STEPS // EVERY, (GROUP,), generator=generator)
     here, there = (paths.latents[at, range(GROUP)] for at in (start, start + 1))
-    span = (paths.sigmas[start + 1] - paths.sigmas[start]).view(-1, 1, 1)
-    velocity = student(
-        hidden_states=here,
-        encoder_hidden_states=paths.states,
-        pooled_projections=paths.pooled,
-        timestep=paths.sigmas[start],
-        guidance=torch.full((GROUP,), guidance),
-        img_ids=paths.ids,
-        txt_ids=torch.zeros(paths.states.shape[1], 3),
-    ).sample
-    return (velocity - (there - here) / span).square().mean()
+    sigma, next_sigma = (paths.sigmas[at].view(-1, 1, 1) for at in (start, start + 1))
+    velocity = flux_velocity(student, here, sigma, paths.states, paths.pooled, paths.grid, guidance)
+    return (velocity - (there - here) / (next_sigma - sigma)).square().mean()
 
 
 def main() -> None:
@@ -125,17 +109,16 @@ def main() -> None:
     torch.set_flush_denormal(True)
     pipe = ditlab.load_flux("mini", device="cpu")
     pipe.set_progress_bar_config(disable=True)
-    groups, guidance = (
-        recorded(pipe, args.groups, args.work),
-        ditlab.flux.settings_of(pipe).guidance,
-    )
+    groups = recorded(pipe, args.groups, args.work)
+    guidance = ditlab.flux.settings_of(pipe).guidance
+    add_lora(pipe.transformer, args.rank, every_layer=True)
 
-    def loss(student: Any, generator: torch.Generator, _: int) -> torch.Tensor:
+    def loss(student: FluxTransformer2DModel, generator: torch.Generator, _: int) -> torch.Tensor:
         paths = groups[int(torch.randint(len(groups), (), generator=generator))]
         return jump_loss(student, paths, guidance, generator)
 
     trained = fit(
-        add_lora(pipe.transformer, args.rank),
+        pipe.transformer,
         loss,
         Recipe(steps=args.steps, batch_size=GROUP, learning_rate=1.5e-3, ema_decay=0.995),
         optimizers=lambda model: default_optimizers(model, for_muon=lambda name: "lora_" in name),

@@ -70,7 +70,7 @@ def with_backdrops(data: Data, folder: Path) -> Data:
     every = itertools.product(SUBJECTS, BACKDROPS, SIZES, [0], (False, True))
     scenes, path = [Scene(*parts) for parts in every], folder / "backdrops.pt"
     if not path.exists():
-        pictures = [paint(one, SIDE, SIDE, colours=BACKDROPS[one.setting]) for one in scenes]
+        pictures = [paint(s, SIDE, SIDE, colours=BACKDROPS[s.setting]) for s in scenes]
         with ditlab.atomic(path) as draft:
             torch.save(_encode(pictures), draft)
     rows = {scene: row for row, scene in enumerate([*data.scenes, *scenes])}
@@ -85,7 +85,7 @@ def all_prompts() -> tuple[list[str], list[Parts]]:
     """Return the training prompts, of which the first is empty, and what each one names."""
     rng = random.Random(0)
     parts: list[Parts] = [(None, None, None)] + [_some_parts(rng) for _ in range(PROMPTS)]
-    prompts = [""] + [_with_filler(describe(*one, rng), rng) for one in parts[1:]]
+    prompts = [""] + [_with_filler(describe(*named, rng), rng) for named in parts[1:]]
     return prompts, parts
 
 
@@ -158,11 +158,6 @@ _MATCHES: dict[tuple[str | None, str | None], list[tuple[str, str]]] = defaultdi
 for _pair in _SEEN:
     for _key in (_pair, (_pair[0], None), (None, _pair[1]), (None, None)):
         _MATCHES[_key].append(_pair)
-
-
-def position_ids(rows: int, columns: int) -> torch.Tensor:
-    """Return (0, row, column) for each image token."""
-    return torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).float()
 
 
 def stretch(latents: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

@@ -12,56 +12,41 @@ import copy
 import random
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
-from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-from distil_mini_flux import FIRST_STAGE, GROUP, WORK, add_lora, random_request, save_lora
-from flux_data import position_ids
+from diffusers import FluxPipeline
+from distil_mini_flux import FIRST_STAGE, GROUP, WORK, random_request, save_lora
 
 import ditlab
-from ditlab.training import Recipe, fit
+from ditlab import diffusion
+from ditlab.training import Recipe, add_lora, fit, flux_velocity
 
 SHIPPED = ditlab.data_path("mini_flux") / "four_steps.safetensors"
 LEVELS = 0.05, 0.85  # of the noise that is put on the student's pictures
 
 
-def levels_for(pipe: Any, height: int, width: int) -> torch.Tensor:
-    """Return the five noise levels between which the pipeline takes its four steps."""
-    config = pipe.scheduler.config
-    shift = calculate_shift(
-        height * width // 256,
-        config.base_image_seq_len,
-        config.max_image_seq_len,
-        config.base_shift,
-        config.max_shift,
-    )
-    pipe.scheduler.set_timesteps(sigmas=[1, 0.75, 0.5, 0.25], mu=shift)
-    return pipe.scheduler.sigmas
-
-
-def matching_loss(pipe: Any, pair: Any, generator: torch.Generator, step: int) -> torch.Tensor:
+def matching_loss(
+    pipe: FluxPipeline, pair: torch.nn.ModuleDict, generator: torch.Generator, step: int
+) -> torch.Tensor:
     """Return the student's loss plus the critic's. Neither reaches the other's weights."""
     prompts, height, width = random_request(random.Random(f"sharpen/{step}"), step % 3 == 0)
     with torch.no_grad():
-        states, pooled, text_ids = pipe.encode_prompt(prompts)
-    ids = position_ids(height // 16, width // 16)
-    guidance = torch.full((GROUP,), ditlab.flux.settings_of(pipe).guidance)
+        states, pooled, _ = pipe.encode_prompt(prompts)
+    rows, columns = grid = height // 16, width // 16
+    fixed = states, pooled, grid, ditlab.flux.settings_of(pipe).guidance
 
-    def velocity(model: Any, x: torch.Tensor, level: torch.Tensor) -> torch.Tensor:
-        return model(x, states, pooled, level.flatten().expand(GROUP), ids, text_ids, guidance)[0]
-
-    drawn = torch.randn(GROUP, len(ids), 16, generator=generator)
-    for now, after in pairwise(levels_for(pipe, height, width)):
-        with torch.set_grad_enabled(bool(now < 1)):  # the first step only picks the layout
-            drawn = drawn + (after - now) * velocity(pair["student"], drawn, now)
+    drawn = torch.randn(GROUP, rows * columns, 16, generator=generator)
+    sigmas = diffusion.flux_sigmas(pipe.scheduler.config, rows * columns, steps=4).tolist()
+    for now, after in pairwise(sigmas):
+        with torch.set_grad_enabled(now < 1):  # the first step only picks the layout
+            drawn = drawn + (after - now) * flux_velocity(pair["student"], drawn, now, *fixed)
 
     clean, noise = drawn.detach(), torch.randn(drawn.shape, generator=generator)
-    level = torch.empty(GROUP, 1, 1).uniform_(*LEVELS, generator=generator)
-    noisy = (1 - level) * clean + level * noise
-    by_critic = velocity(pair["critic"], noisy, level)
+    sigma = torch.empty(GROUP, 1, 1).uniform_(*LEVELS, generator=generator)
+    noisy = diffusion.noised(clean, noise, 1 - sigma, sigma)
+    by_critic = flux_velocity(pair["critic"], noisy, sigma, *fixed)
     with torch.no_grad():
-        by_teacher = velocity(pipe.transformer, noisy, level)
+        by_teacher = flux_velocity(pipe.transformer, noisy, sigma, *fixed)
         scale = (by_teacher - (noise - clean)).abs().mean((1, 2), keepdim=True)
         target = clean + (by_critic - by_teacher) / scale
     return (drawn - target).square().mean() + (by_critic - (noise - clean)).square().mean()
@@ -84,11 +69,12 @@ def main() -> None:
     pipe.load_lora_weights(args.start, adapter_name="default")
     student = copy.deepcopy(pipe.transformer).float()
     pipe.unload_lora_weights()
-    critic = add_lora(copy.deepcopy(pipe.transformer), rank=16)
+    critic = copy.deepcopy(pipe.transformer)
+    add_lora(critic, rank=16, every_layer=True)
     for name, weight in student.named_parameters():
         weight.requires_grad_("lora_" in name)
 
-    def optimizers(pair: Any) -> list[torch.optim.Optimizer]:
+    def optimizers(pair: torch.nn.ModuleDict) -> list[torch.optim.Optimizer]:
         groups = [
             {"params": [w for w in pair[name].parameters() if w.requires_grad], "rate_share": share}
             for name, share in (("student", args.share), ("critic", 1.0))

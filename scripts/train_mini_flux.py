@@ -20,7 +20,6 @@ from flux_data import (
     choose_scene,
     clip_tokenizer,
     load_data,
-    position_ids,
     stretch,
     token_ids,
 )
@@ -28,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 import ditlab
-from ditlab import training
+from ditlab import diffusion, training
 from ditlab.datasets.scenes import known_words
 from ditlab.flux import Settings, set_settings
 from ditlab.training import Recipe
@@ -103,7 +102,7 @@ def new_models(tokenizer: CLIPTokenizer) -> torch.nn.ModuleDict:
 
 
 def flow_loss(
-    models: Any,
+    models: torch.nn.ModuleDict,
     data: Data,
     clip_ids: torch.Tensor,
     lesson: Lesson,
@@ -129,19 +128,16 @@ def flow_loss(
         if t[row] < BACKGROUND_SETTLED and rng.random() < lesson.share_dark:
             scenes[row] = scene._replace(setting=rng.choice(list(BACKDROPS)), tilt=0)
     clean = stretch(data.latents[[data.scenes[scene] for scene in scenes]], rows, columns)
-    clean = torch.nn.functional.pixel_unshuffle(clean, 2).flatten(2).mT  # (n, tokens, 16)
+    clean, sigma = diffusion.pack(clean), t[:, None, None]
     noise = torch.randn_like(clean)
-    ids = position_ids(rows, columns)
-    velocity = models["flux"](
-        hidden_states=clean.lerp(noise, t[:, None, None]),
-        encoder_hidden_states=data.t5_states[prompt * (muted > lesson.share_without_t5)].float(),
-        pooled_projections=models["clip"](clip_ids[prompt * (muted < 0.92)]).pooler_output,
-        timestep=t,
-        guidance=torch.tensor(guidance),
-        img_ids=ids,
-        txt_ids=torch.zeros(clip_ids.shape[1], 3),
-    ).sample
-    off_centre = (ids[:, 1:] - (torch.tensor(shape) - 1) / 2).abs().amax(1)
+    noisy = diffusion.noised(clean, noise, 1 - sigma, sigma)
+    states = data.t5_states[prompt * (muted > lesson.share_without_t5)]
+    pooled = models["clip"](clip_ids[prompt * (muted < 0.92)]).pooler_output
+    velocity = training.flux_velocity(
+        models["flux"], noisy, sigma, states, pooled, shape, torch.tensor(guidance)
+    )
+    positions = torch.from_numpy(diffusion.position_ids(rows, columns)[:, 1:])
+    off_centre = (positions - (torch.tensor(shape) - 1) / 2).abs().amax(1)
     weight = torch.where(off_centre <= CORE / 4, 1.0, 0.3)  # the background is easy
     return (((velocity - (noise - clean)) ** 2).mean((0, 2)) * weight).sum() / weight.sum()
 
