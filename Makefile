@@ -12,7 +12,7 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope --no-loa
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-docs test-browser test-card test-simulator simulator lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-docs test-browser test-native test-card test-simulator simulator lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
@@ -27,7 +27,8 @@ help:
 	@echo "make test-gpu        check and time the CUDA paths, and write outputs/gpu.md"
 	@echo "make test-mutations  show that nbval and the other checks fail once a fault is put in"
 	@echo "make test-docs       build the site, and show that a broken link stops it"
-	@echo "make test-browser    use the notebooks in JupyterLab, and the site, in Chromium"
+	@echo "make test-browser    use the notebooks in JupyterLab, the site and a bundle's page, in Chromium"
+	@echo "make test-native     run one step of each kind of bundle in IREE, a native runtime"
 	@echo "make test-colab      run each notebook alone, among Colab's versions"
 	@echo "make test-install    install from a wheel and from git, and draw with both minis"
 	@echo "make simulator       download Tenstorrent's simulator into the cache"
@@ -74,6 +75,9 @@ test-docs: setup
 
 test-browser: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m browser $(ARGS)
+
+test-native: setup
+	$(RUN) pytest tests/test_native_runtime.py -m native $(ARGS)
 
 test-card: setup
 	$(RUN) pytest tests/test_ttnn_accuracy.py -m card $(ARGS)

@@ -3,11 +3,12 @@
 import argparse
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import torch
 import torchax
+from diffusers import FluxPipeline
 from machine import describe
 from transformers import modeling_outputs
 
@@ -15,8 +16,8 @@ import ditlab
 from ditlab import jaxport
 
 
-def port_each_module(pipe: Any) -> Any:
-    def rebuild(kind: type, keys: Any, values: Any) -> Any:
+def port_each_module(pipe: FluxPipeline) -> Callable:
+    def rebuild(kind: type, keys: tuple[str, ...], values: list) -> object:
         return kind(**dict(zip(keys, values, strict=True)))
 
     for kind in (
@@ -51,13 +52,13 @@ def main() -> None:
         "to_jax": jaxport.to_jax(pipe),
     }
 
-    def draw(pipeline: Any, output_type: str) -> Any:
+    def draw(pipeline: Callable, output_type: str) -> torch.Tensor:
         generator = torch.Generator().manual_seed(0)
         return pipeline("a fox at night", generator=generator, output_type=output_type).images
 
     print(describe(), f"JAX {jax.__version__} on {jax.default_backend()}")
     for output_type, title in (("latent", "Prompt to latents"), ("pt", "Prompt to pixels")):
-        calls = {name: functools.partial(draw, one, output_type) for name, one in pipelines.items()}
+        calls = {name: functools.partial(draw, run, output_type) for name, run in pipelines.items()}
         timings = ditlab.measure_all(calls, repeats=args.repeats)
         print(title)
         for name, timing in timings.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderTiny
+from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision.transforms.functional import normalize, to_tensor
@@ -16,10 +16,14 @@ from transformers import AutoModel
 import ditlab
 from ditlab.datasets.emoji import CLASS_NAMES, MINI_PER_CLASS, draw
 
+type VAE = AutoencoderKL | AutoencoderTiny
+
 DINO = "facebook/dinov2-small"
 
 
-def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> torch.Tensor:
+def latent_set(
+    model: torch.nn.Module, labels: Sequence[int], tag: str, **options: Any
+) -> torch.Tensor:
     """Sample. `tag` must name the weights, and any way in which they were changed."""
 
     def make() -> np.ndarray:
@@ -28,11 +32,11 @@ def latent_set(model: Any, labels: Sequence[int], tag: str, **options: Any) -> t
     return torch.from_numpy(_kept((tag, list(labels), sorted(options.items())), make))
 
 
-def picture_set(vae: Any, latents: torch.Tensor, tag: str) -> list[Image.Image]:
+def picture_set(vae: VAE, latents: torch.Tensor, tag: str) -> list[Image.Image]:
     """Decode. `tag` must name the VAE's precision."""
 
     def make() -> np.ndarray:
-        return np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)])
+        return np.array(ditlab.decode(vae, latents))
 
     return [Image.fromarray(levels) for levels in _kept((tag, latents.numpy().tobytes()), make)]
 
@@ -43,7 +47,7 @@ def unpack(packed: torch.Tensor, height: int, width: int) -> torch.Tensor:
     return torch.nn.functional.pixel_shuffle(patches, 2)
 
 
-def _kept(key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
+def _kept(key: tuple, make: Callable[[], np.ndarray]) -> np.ndarray:
     path = ditlab.cache_path(f"samples/{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.npy")
     if not path.exists():
         with ditlab.atomic(path) as draft:
@@ -66,7 +70,7 @@ def training_set(per_class: int = MINI_PER_CLASS) -> tuple[list[Image.Image], li
     return [picture for picture, _ in distinct], [label for _, label in distinct]
 
 
-def emoji_judge(vae: Any, per_class: int) -> ditlab.quality.Judge:
+def emoji_judge(vae: VAE, per_class: int) -> ditlab.quality.Judge:
     """Return a judge of the mini's classes, for pictures from this VAE."""
     pictures, labels = training_set(per_class)
     if isinstance(vae, AutoencoderTiny):  # or it would hold that decoder's softness against them
@@ -77,13 +81,13 @@ def emoji_judge(vae: Any, per_class: int) -> ditlab.quality.Judge:
 @torch.no_grad()
 def dino_features(pictures: Sequence[Image.Image], dtype: torch.dtype) -> torch.Tensor:
     """Return DINOv2's class token at 224 px. It sees shape more keenly than a ResNet does."""
-    levels = np.stack([np.asarray(one) for one in pictures])
+    levels = np.array(pictures)
 
     def make() -> np.ndarray:
         device, rows = ditlab.pick_device(), []
         network = AutoModel.from_pretrained(DINO, dtype=dtype).to(device)
         for chunk in itertools.batched(pictures, 8):
-            pixels = torch.stack([to_tensor(one.resize((224, 224))) for one in chunk])
+            pixels = torch.stack([to_tensor(picture.resize((224, 224))) for picture in chunk])
             pixels = normalize(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
             rows.append(network(pixels.to(device, dtype)).pooler_output.float().cpu())
         return torch.cat(rows).numpy()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageOps
-from samples import latent_set, picture_set, unpack, weights_tag
+from samples import latent_set, picture_set, weights_tag
 from sklearn.datasets import load_sample_image
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -31,7 +31,7 @@ def main() -> None:
     photograph = ImageOps.fit(Image.fromarray(load_sample_image("china.jpg")), (256, 256))
     sets = {
         "mini DiT": latent_set(dit, [*range(24)] * 2, weights_tag(dit), steps=25),
-        "mini Flux": unpack(packed.images, 256, 256),
+        "mini Flux": ditlab.diffusion.unpack(packed.images, 16, 16),
         "a photograph": ditlab.encode(plain, [photograph]),
     }
     shown: list[tuple[Image.Image, Image.Image]] = []
@@ -45,9 +45,9 @@ def main() -> None:
     again = ditlab.decode(tiny, ditlab.encode(tiny, drawn))
     print(f"Its encoder, and then its decoder: {psnr(again, drawn):.1f} dB")
 
-    one = sets["mini DiT"][:1]
-    work = {"SD": functools.partial(ditlab.decode, plain, one, progress=False)}
-    work["tiny"] = functools.partial(ditlab.decode, tiny, one, progress=False)
+    first = sets["mini DiT"][:1]
+    work = {"SD": functools.partial(ditlab.decode, plain, first, progress=False)}
+    work["tiny"] = functools.partial(ditlab.decode, tiny, first, progress=False)
     for name, took in ditlab.measure_all(work).items():
         with FlopCounterMode(display=False) as counter:
             work[name]()

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderTiny
+from diffusers import AutoencoderTiny, DiTTransformer2DModel, FluxPipeline
 from torch.nn.functional import l1_loss, mse_loss
 from torch.nn.utils import parametrize
 
 import ditlab
-from ditlab import training
+from ditlab import diffusion, training
 from ditlab.datasets import scenes
 
 FIRST_SEED, SET_SIZE = 1000, 24  # lower seeds are left for judging it
@@ -33,7 +33,7 @@ SIZES = {
 }
 
 
-def sample(dit: Any, flux: Any, seed: int) -> torch.Tensor:
+def sample(dit: DiTTransformer2DModel, flux: FluxPipeline, seed: int) -> torch.Tensor:
     """Return one set of latents, good and bad. Every third set is the mini Flux's."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     if seed % 3:
@@ -58,7 +58,7 @@ def sample(dit: Any, flux: Any, seed: int) -> torch.Tensor:
         output_type="latent",
         generator=generator,
     ).images
-    return torch.nn.functional.pixel_shuffle(packed.mT.unflatten(2, (side // 16, -1)), 2).cpu()
+    return diffusion.unpack(packed, side // 16, side // 16).cpu()
 
 
 def training_sets(folder: Path, count: int, dit_source: str) -> list[list[torch.Tensor]]:
@@ -69,7 +69,7 @@ def training_sets(folder: Path, count: int, dit_source: str) -> list[list[torch.
         flux, vae = ditlab.load_flux(), ditlab.fast.accelerate(ditlab.load_vae())
         for seed in missing:
             latents = sample(dit, flux, seed)
-            pixels = np.stack([np.asarray(one) for one in ditlab.decode(vae, latents)])
+            pixels = np.array(ditlab.decode(vae, latents))
             with ditlab.atomic(paths[seed]) as draft:
                 torch.save([latents, torch.from_numpy(pixels).movedim(-1, 1)], draft)
     return [torch.load(path) for path in paths.values()]
@@ -85,7 +85,9 @@ class AsMatrix(torch.nn.Module):
         return kernel.flatten(1)
 
 
-def train(sets: list[list[torch.Tensor]], steps: int, bf16: bool, checkpoint: Path) -> Any:
+def train(
+    sets: list[list[torch.Tensor]], steps: int, bf16: bool, checkpoint: Path
+) -> AutoencoderTiny:
     torch.manual_seed(0)
     vae = AutoencoderTiny(**SIZES).to(ditlab.pick_device())
     for layer in [*vae.modules()]:
@@ -94,9 +96,9 @@ def train(sets: list[list[torch.Tensor]], steps: int, bf16: bool, checkpoint: Pa
     by_side: dict[int, list[list[torch.Tensor]]] = defaultdict(list)
     for pair in sets:
         by_side[pair[1].shape[-1]].append(pair)
-    groups = {side: [*map(torch.cat, zip(*one, strict=True))] for side, one in by_side.items()}
+    groups = {side: [*map(torch.cat, zip(*pairs, strict=True))] for side, pairs in by_side.items()}
 
-    def loss(vae: Any, generator: torch.Generator, step: int) -> torch.Tensor:
+    def loss(vae: AutoencoderTiny, generator: torch.Generator, step: int) -> torch.Tensor:
         side = random.Random(step).choice(sets)[1].shape[-1]
         (latents, pixels), count = groups[side], round(PIXELS_PER_BATCH / side**2)
         batch = torch.randint(len(latents), (count,), generator=generator)

@@ -38,3 +38,12 @@ def dev(dev_folder):
 @pytest.fixture(scope="session")
 def mini_flux():
     return ditlab.load_flux(device="cpu")
+
+
+@pytest.fixture
+def quick_xla():
+    """Spare XLA the tuning of machine code that runs once. The notebooks use its defaults."""
+    config = pytest.importorskip("jax").config
+    config.update("jax_disable_most_optimizations", True)
+    yield
+    config.update("jax_disable_most_optimizations", False)

@@ -4,6 +4,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiTTransformer2DModel
@@ -41,6 +42,11 @@ def forward(model):
 
 def assert_near(actual, expected, within):
     torch.testing.assert_close(actual, expected, atol=within, rtol=0)
+
+
+def gap(a, b):
+    """The largest difference between two pictures, in levels of 255."""
+    return np.abs(np.asarray(a, int) - np.asarray(b)).max()
 
 
 def assert_is_tiny(model):

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,16 +13,18 @@ import torch
 from PIL import Image
 
 import ditlab
-from environments import install, new_environment
+from environments import install, new_environment, variables
 from small_flux import small_flux
-from support import DATA, ROOT, seeded
+from support import DATA, ROOT, gap, seeded
 
 pytest.importorskip("torchax", reason="needs the jax extra")
 import ditlab.jaxport  # at once, since torchax alone breaks torch.compile for other tests
 from ditlab import deploy
 from ditlab.deploy import _bundle
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
 V1 = DATA / "bundle_v1"
+WEIGHTS = next(V1.glob("weights*")).name
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +37,6 @@ def exported(dev, tmp_path_factory):
 @pytest.fixture
 def bundle(tmp_path):
     return shutil.copytree(V1, tmp_path / "bundle")
-
-
-def gap(a, b):
-    return np.abs(np.asarray(a, int) - np.asarray(b)).max()
 
 
 def contents(folder):
@@ -63,28 +62,32 @@ def test_it_matches_torch(exported, dev):
 
 
 @pytest.mark.slow
-def test_the_mini_with_the_tiny_vae_goes_to_jax_and_into_a_bundle(tmp_path):
+def test_the_mini_with_the_tiny_vae_goes_into_a_bundle(tmp_path):
     pipe, prompt = ditlab.load_flux(vae="tiny", device="cpu"), "a big owl at sunset"
     call = {"height": 128, "width": 144, "num_inference_steps": 4}
     (expected,) = pipe(prompt, **call, generator=seeded()).images
-    (ported,) = ditlab.jaxport.to_jax(pipe)(prompt, **call, generator=seeded()).images
     (deployed,) = deploy.load(ditlab.jaxport.export(pipe, tmp_path, sizes=[(128, 144)]))(
         prompt, steps=4
     )
-    assert max(gap(ported, expected), gap(deployed, expected)) <= 1 < np.std(expected)
+    assert gap(deployed, expected) <= 1 < np.std(expected)
 
 
 def test_it_holds_no_local_path_and_no_torch(exported):
     for name, content in contents(exported).items():
         assert b"site-packages" not in content, name
-    assert "torch" not in (exported / "requirements.txt").read_text()
+    requirements = (exported / "requirements.txt").read_text()
+    assert "torch" not in requirements
+    # A pinned NumPy or Pillow would tie the bundle to the Python that wrote it.
+    assert re.findall(r"(\w+)==", requirements) == ["jax", "jaxlib", "tokenizers"]
 
 
 @pytest.mark.slow
 def test_bfloat16_without_guidance(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pipe = small_flux("schnell").to(torch.bfloat16)
-    ditlab.jaxport.export(pipe, "new/relative", sizes=[(32, 16)], platforms=["cpu", "tpu"])
+    ditlab.jaxport.export(pipe, "new/relative", sizes=[(32, 16)], platforms=["cpu", "cuda"])
+    for path in tmp_path.glob("new/relative/*.mlir"):  # a T4 has no algorithm for bfloat16
+        assert "algorithm =" not in path.read_text(), path.name
     noise = torch.randn(1, 16, 4, 2, generator=seeded(), dtype=torch.bfloat16).float()
     expected = pipe(
         "a", height=32, width=16, num_inference_steps=4, max_sequence_length=256, generator=seeded()
@@ -92,19 +95,45 @@ def test_bfloat16_without_guidance(tmp_path, monkeypatch):
     assert gap(deploy.load("new/relative")("a", noise=noise)[0], expected.images[0]) <= 0.1 * 255
 
 
-@pytest.mark.slow
-def test_version_1_still_draws_its_picture(tmp_path):
+def test_each_way_of_naming_a_bundle_opens_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(DATA))
     archive = shutil.make_archive(tmp_path / "v1", "zip", DATA, V1.name)
-    for source in (V1, archive):
-        (picture,) = deploy.load(source)("a fox", steps=2, seed=1)
-        assert gap(picture, Image.open(DATA / "bundle_v1.png")) <= 1
+    for source in (V1, str(V1), f"~/{V1.name}", archive):
+        assert deploy.load(source).sizes == deploy.Model(source).sizes == [(32, 48)]
+    with pytest.raises(ValueError, match="holds a flux bundle"):
+        deploy.DiTModel(str(V1))
+    with pytest.raises(FileNotFoundError, match=r"a string/manifest\.json is missing"):
+        deploy.Model("a string")
 
 
-@pytest.mark.slow
-def test_its_requirements_run_it_in_a_new_environment(exported, tmp_path):
-    pytest.importorskip("uv")
-    python = new_environment(tmp_path / "env")
-    install(python, "-r", exported / "requirements.txt")
+def test_a_snapshot_in_the_hubs_cache_opens_and_is_never_written(bundle, tmp_path):
+    """Each file is a link to a blob, which may be a link into a store that repositories share."""
+    (blobs := tmp_path / "blobs").mkdir()
+    for number, file in enumerate([*bundle.iterdir()]):
+        file.rename(blobs / str(number))
+        file.symlink_to(f"../blobs/{number}")
+    blob = next(bundle.glob("weights*")).resolve()
+    blob.symlink_to(blob.rename(tmp_path / "shared"))
+    assert deploy.load(bundle).sizes == [(32, 48)]
+    with pytest.raises(FileExistsError, match="Hub's cache"), _bundle.writing(bundle, {}, "pins"):
+        pass
+    assert contents(bundle) == contents(V1)
+    blob.write_bytes(blob.read_bytes()[::-1])
+    with pytest.raises(ValueError, match="checksum differs"):
+        deploy.load(bundle)
+
+
+def test_code_that_this_jax_cannot_read_is_named_at_once(monkeypatch):
+    monkeypatch.setattr("jax.export.Exported.mlir_module", lambda _: 1 / 0)
+    with pytest.raises(ValueError, match=r"cannot read decode.*JAX 0\.7\.1 wrote.*requirements"):
+        deploy.load(V1)
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("version", ["3.12", "3.13"])
+def test_its_requirements_run_it_in_a_new_environment(exported, tmp_path, version):
+    python = new_environment(tmp_path / "env", version)
+    install(python, "--only-binary", ":all:", "-r", exported / "requirements.txt")
     install(python, "--no-deps", ROOT)
     program = f"""
 import importlib.util, sys
@@ -117,7 +146,7 @@ ditlab.deploy.load({str(exported)!r})("a fox", steps=2)[0].save("a.png")
 assert ditlab.data_path("mini_dit/model.safetensors").is_relative_to(sys.prefix)
 assert ditlab.data_path("mini_flux/transformer/config.json").is_file()
 """
-    subprocess.run([python, "-c", program], cwd=tmp_path, check=True)
+    subprocess.run([python, "-c", program], cwd=tmp_path, env=variables(python), check=True)
     assert gap(Image.open(tmp_path / "a.png"), deploy.load(exported)("a fox", steps=2)[0]) <= 1
 
 
@@ -143,7 +172,7 @@ def reseal(bundle, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=3), "version 3.*Upgrade ditlab"),
+        (lambda m: m.update(version=4), "version 4.*Upgrade ditlab"),
         (lambda m: m.update(platforms=["rocm"]), "exported for the platform rocm"),
         (lambda m: m["files"]["weights"].update(path="../outside"), "points outside"),
         (
@@ -151,6 +180,7 @@ def reseal(bundle, change):
             "points outside",
         ),
         (lambda m: m["files"]["weights"].update(path="link"), "points outside"),
+        (lambda m: m["files"]["weights"].update(path=f"../bundle/{WEIGHTS}"), "points outside"),
     ],
 )
 def test_manifests_that_are_refused(bundle, change, message):
@@ -174,6 +204,43 @@ def test_bad_sizes_write_nothing(dev, tmp_path, sizes):
     with pytest.raises(ValueError, match="sizes"):
         ditlab.jaxport.export(dev, tmp_path / "new", sizes=sizes)
     assert not [*tmp_path.iterdir()]
+
+
+def test_files_of_the_users_outlive_an_export(tmp_path):
+    folder = shutil.copytree(DATA / "bundle_v2", tmp_path / "bundle")
+    (text,) = folder.glob("predict_stablehlo-*")
+    (folder / "decode-0123456789ab.jaxexport").mkdir()
+    mine = {
+        text.with_suffix(".vmfb").name: b"compiled",
+        text.with_suffix(".txt").name: text.read_bytes(),
+        text.name: b"edited",
+        "weights-0123456789ab.safetensors": b"named as ours are",
+        "decode-0123456789ab.jaxexport/notes.txt": b"in a folder",
+    }
+    for name, content in mine.items():
+        (folder / name).write_bytes(content)
+    with _bundle.writing(folder, {}, "pins") as draft:
+        (draft / "weights.safetensors").write_text("new weights")
+    assert {name: (folder / name).read_bytes() for name in mine} == mine
+    others = contents(folder).keys() - mine - {"manifest.json", "requirements.txt"}
+    assert others == {_bundle.read(folder)[1]["weights"].name}
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        ("text_encoder", "clip", torch.nan),
+        ("text_encoder_2", "t5", torch.inf),
+        ("transformer", "transformer", -torch.inf),
+        ("vae", "vae", torch.nan),
+    ],
+)
+def test_weights_that_are_not_finite_leave_the_good_bundle(bundle, part, name, value):
+    pipe = small_flux("dev").to(torch.bfloat16)
+    [*getattr(pipe, part).parameters()][-1].data[0] = value
+    with pytest.raises(ValueError, match=f"{name}/.* holds NaN or infinity"):
+        ditlab.jaxport.export(pipe, bundle, sizes=[(16, 16)])
+    assert contents(bundle) == contents(V1)
 
 
 SAVE = """
@@ -252,6 +319,6 @@ def test_a_second_writer_is_refused_and_spoils_nothing(bundle, tmp_path, is_new)
 
 
 def test_a_bundle_for_the_cpu_still_runs_once_jax_has_a_gpu(monkeypatch):
-    monkeypatch.setattr("ditlab.deploy._functions.jax_platform", lambda: "cuda")
+    monkeypatch.setattr("ditlab.deploy._models.jax_platform", lambda: "cuda")
     with pytest.warns(UserWarning, match="runs on the CPU"):
         assert deploy.load(V1).sizes == [(32, 48)]

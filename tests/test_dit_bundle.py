@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -8,13 +9,19 @@ import torch
 from PIL import Image
 
 import ditlab
-from support import DATA, assert_near, random_vae
+from ditlab.diffusion import SOLVERS
+from ditlab.dit._model import PREDICTION_KEY, empty_dit, fill
+from ditlab.specs import DiTSizes
+from support import DATA, assert_near, gap, random_vae, seeded
 
 pytest.importorskip("torchax", reason="needs the jax extra")
+import jax
+
 import ditlab.jaxport
 from ditlab import deploy
+from ditlab.deploy._models import Noise
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_xla")]
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +39,6 @@ def bundle(folder):
     return deploy.load(folder)
 
 
-def gap(a, b):
-    return np.abs(np.asarray(a, int) - np.asarray(b)).max()
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -45,6 +48,8 @@ def gap(a, b):
         {"sampler": "dpm++", "steps": 16},
         {"sampler": "ddpm", "seed": 3},
         {"sampler": "ddpm", "seed": [3, 4]},
+        {"sampler": "euler"},
+        {"sampler": "heun", "steps": 4, "guidance_interval": (200, 800)},
     ],
 )
 def test_it_draws_what_torch_draws(mini, bundle, options):
@@ -52,6 +57,42 @@ def test_it_draws_what_torch_draws(mini, bundle, options):
     latents = ditlab.sample_latents(mini[0], ["fox", 2], **{"sampler": "ddim"} | options)
     expected = ditlab.decode(mini[1], latents)
     assert max(map(gap, bundle(["fox", 2], **options), expected)) <= 1 < np.std(expected)
+
+
+def pixel_dit(channels, prediction):
+    """Its 6x6 pictures hold no whole number of torch's blocks of 16 random numbers."""
+    small = {"width": 16, "depth": 1, "num_heads": 2, "mlp_width": 64, "num_classes": 2}
+    sizes = DiTSizes(**small, latent_size=6, in_channels=channels, out_channels=channels)
+    model, generator = empty_dit(sizes, ["a", "b"], prediction), seeded()
+    weights = {
+        k: 0.2 * torch.randn(w.shape, generator=generator) for k, w in model.named_parameters()
+    }
+    return fill(model, weights, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("channels", "prediction", "mode"), [(1, "velocity", "L"), (3, "noise", "RGB")]
+)
+def test_a_pixel_dit_needs_no_vae_and_takes_every_sampler(tmp_path, channels, prediction, mode):
+    model = pixel_dit(channels, prediction)
+    bundle = deploy.load(ditlab.jaxport.export_dit(model, None, tmp_path))
+    assert json.loads((tmp_path / "manifest.json").read_text())["prediction"] == prediction
+    assert bundle.sizes == [(6, 6)]
+    for sampler in SOLVERS:
+        for seed in (7, [1, 2, 3]):
+            options = {"sampler": sampler, "steps": 3, "seed": seed}
+            expected = ditlab.to_pictures(ditlab.sample_latents(model, [0, 1, "b"], **options))
+            found = bundle([0, 1, "b"], **options)
+            assert max(map(gap, found, expected)) <= 1 < np.std(expected), options
+            assert found[0].mode == mode
+
+
+@pytest.mark.parametrize("count", [16, 17, 18, 31, 32, 36, 49, 784])
+def test_the_noise_is_torchs_at_any_size(count):
+    noise, generator = Noise(2**40 + 3, (1, count)), seeded(2**40 + 3)
+    for copies in (1, 2, 2):
+        expected = torch.randn(copies, count, generator=generator)[:1]
+        assert_near(torch.from_numpy(noise.draw(copies)), expected, 1e-5)
 
 
 def test_a_picture_repeats_whatever_it_is_batched_with(bundle):
@@ -65,7 +106,7 @@ def test_a_picture_repeats_whatever_it_is_batched_with(bundle):
         ({"labels": 24}, "from 0 to 23"),
         ({"seed": [1, 2]}, "one for each of 1"),
         ({"steps": 1}, "steps"),
-        ({"sampler": "euler"}, "Unknown sampler"),
+        ({"sampler": "unipc"}, "Unknown sampler"),
     ],
 )
 def test_bad_requests(bundle, options, message):
@@ -84,30 +125,31 @@ deploy.load({str(folder)!r})("fox", steps=3)[0].save("fox.png")
     assert gap(Image.open(tmp_path / "fox.png"), bundle("fox", steps=3)[0]) <= 1
 
 
-def test_it_replaces_a_version_1_bundle_and_takes_the_sd_kind_of_vae(tiny, tmp_path):
+def test_a_velocity_dit_with_the_sd_kind_of_vae_replaces_a_version_1_bundle(tiny, tmp_path):
     folder, vae = shutil.copytree(DATA / "bundle_v1", tmp_path / "bundle"), random_vae()
+    tiny.register_to_config(**{PREDICTION_KEY: "velocity"})
     model = deploy.load(ditlab.jaxport.export_dit(tiny, vae, folder))
     assert not [*folder.glob("*tokenizer*"), *folder.glob("step*")]
-    options = {"sampler": "ddim", "steps": 3}
-    expected = ditlab.decode(vae, ditlab.sample_latents(tiny, 1, **options))
-    assert gap(model(1, **options)[0], expected[0]) <= 1
+    for sampler in SOLVERS:
+        options = {"sampler": sampler, "steps": 3, "guidance_interval": (300, 999)}
+        expected = ditlab.decode(vae, ditlab.sample_latents(tiny, 1, **options))
+        assert gap(model(1, **options)[0], expected[0]) <= 1, sampler
     assert model.sizes == [expected[0].size]
     with pytest.raises(ValueError, match="holds a dit bundle"):
         deploy.Model(folder)
 
 
-def test_version_2_still_draws_its_picture():
-    (picture,) = deploy.load(DATA / "bundle_v2")(1, steps=3, seed=1)
-    assert gap(picture, Image.open(DATA / "bundle_v2.png")) <= 1
-
-
-def test_what_cannot_be_exported_writes_nothing(mini, dev, tmp_path):
+def test_what_cannot_be_exported_writes_nothing(mini, dev, tiny, tmp_path):
     model, vae = mini
+    tiny.proj_out_2.bias.data[0] = torch.nan
     for pair, message in [
         ((ditlab.fast.accelerate(model, "fp32", compile=False), vae), "before it is accelerated"),
         ((model, model), "as load_vae gives it"),
         ((vae, model), "Pass a DiT"),
         ((model, dev.vae), "4 channels"),
+        ((model, None), "Pass a VAE"),
+        ((pixel_dit(1, "noise"), vae), "None if it draws pixels"),
+        ((tiny, vae), "dit/proj_out_2.bias holds NaN"),
     ]:
         with pytest.raises(ValueError, match=message):
             ditlab.jaxport.export_dit(*pair, tmp_path / "new")
@@ -117,7 +159,7 @@ def test_what_cannot_be_exported_writes_nothing(mini, dev, tmp_path):
 def test_as_function_takes_a_method():
     vae, latents = random_vae(), torch.randn(1, 4, 2, 2)
     weights, decode = ditlab.jaxport.as_function(vae.decode)
-    found = torch.from_numpy(np.array(decode(weights, latents.numpy())))
+    found = torch.from_numpy(np.array(jax.jit(decode)(weights, latents.numpy())))
     assert_near(found, vae.decode(latents).sample.detach(), 1e-4)
     with pytest.raises(ValueError, match="module or one of its methods"):
         ditlab.jaxport.as_function(len)

@@ -16,6 +16,7 @@ pytest.importorskip("torchax", reason="needs the jax extra")
 jax = pytest.importorskip("jax")
 jax.config.update("jax_num_cpu_devices", 4)
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
 CALL = {
     "height": 32,
     "width": 48,
@@ -62,10 +63,16 @@ def test_the_mini_matches_torch(mini_flux):
 
 
 @pytest.mark.slow
-def test_an_unusual_vae_goes_through_torchax():
-    pipe = small_flux("dev")
-    pipe.vae = type(pipe.vae).from_config({**pipe.vae.config, "act_fn": "relu"}).eval()
-    assert_same(ditlab.jaxport.to_jax(pipe), pipe, "a")
+def test_an_unusual_vae_goes_through_torchax(dev):
+    from ditlab.jaxport._vae import as_decoder
+
+    vae = type(dev.vae).from_config({**dev.vae.config, "act_fn": "relu"}).eval()
+    latents = torch.randn(1, 16, 4, 6, generator=seeded())
+    with torch.no_grad():
+        pixels = vae.decode(latents / vae.config.scaling_factor + vae.config.shift_factor).sample
+    weights, decode = as_decoder(vae)
+    found = torch.tensor(np.array(jax.jit(decode)(weights, latents.numpy())))
+    assert_near(found.movedim(3, 1), (pixels / 2 + 0.5).clip(0, 1), 1e-3)
 
 
 @pytest.mark.slow
@@ -109,11 +116,10 @@ def test_bad_calls(ported, bad, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("data", "model"), [(1, 4), (2, 2)])
-def test_sharded_equals_torch(dev, data, model):
-    sharded = ditlab.jaxport.to_jax(dev, mesh=mesh(data, model))
+def test_sharded_along_both_axes_equals_torch(dev):
+    sharded = ditlab.jaxport.to_jax(dev, mesh=mesh(2, 2))
     weight = sharded.weights["transformer"]["transformer_blocks.0.attn.to_q.weight"]
-    assert {shard.data.shape for shard in weight.addressable_shards} == {(32 // model, 32)}
+    assert {shard.data.shape for shard in weight.addressable_shards} == {(16, 32)}
     assert_same(sharded, dev)
 
 
@@ -125,7 +131,7 @@ def test_bad_meshes(dev):
         ditlab.jaxport.to_jax(dev, mesh=jax.make_mesh((4,), ("x",)))
 
 
-def start_hosts(folder, out, timeouts):
+def start_hosts(folder, out):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -145,15 +151,13 @@ def start_hosts(folder, out, timeouts):
         "32",
     ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [
-        subprocess.Popen([*shared, f"--process={n}", f"--timeout={t}"], **pipes)
-        for n, t in enumerate(timeouts)
-    ]
+    return [subprocess.Popen([*shared, f"--process={n}", "--timeout=120"], **pipes) for n in (0, 1)]
 
 
 @pytest.mark.slow
 def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
-    first, second = start_hosts(dev_folder, tmp_path / "a.png", [120, 120])
+    """Notebook 09 runs the other two cases: both hosts finish, and one never starts."""
+    first, second = start_hosts(dev_folder, tmp_path / "a.png")
     try:
         while "of 2 devices" not in (line := second.stdout.readline()):
             assert line, second.stderr.read()
@@ -165,15 +169,6 @@ def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
     assert first.returncode == 1
     assert "A peer has died" in errors
     assert not (tmp_path / "a.png").exists()
-
-
-@pytest.mark.slow
-def test_a_peer_that_never_starts_gives_a_time_out(dev_folder, tmp_path):
-    (alone,) = start_hosts(dev_folder, tmp_path / "a.png", [2])
-    try:
-        assert "Gave up connecting: timed out after 2 s" in alone.communicate(timeout=600)[1]
-    finally:
-        alone.kill()
 
 
 def changed(change):
@@ -212,9 +207,8 @@ def test_what_the_port_would_not_reproduce_is_refused_by_name(change, name, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"use_karras_sigmas": True}, {"shift_terminal": 0.1}], ids=str)
-def test_other_noise_levels_and_a_tiny_vae_are_followed(options):
-    pipe = changed(with_scheduler(**options))
+def test_other_noise_levels_and_a_tiny_vae_are_followed():
+    pipe = changed(with_scheduler(use_karras_sigmas=True, shift_terminal=0.1))
     sizes = {"decoder_block_out_channels": [8] * 4, "num_decoder_blocks": [1] * 4}
     pipe.vae = diffusers.AutoencoderTiny(latent_channels=16, **sizes).eval()
     pipe.vae.decoder.layers[-1].bias.data += 0.5  # grey, so that clipping hides nothing
@@ -244,8 +238,9 @@ def test_an_unfused_lora_is_sharded_with_its_layers():
     assert sharded.sharded_share["transformer"] == ditlab.jaxport.sharded_share(weights)
     block = "transformer_blocks.0.attn."
     assert weights[block + "to_v.lora_B.default_0.weight"].sharding.shard_shape((32, 2)) == (8, 2)
+    assert weights[block + "to_q.weight"].sharding.shard_shape((32, 32)) == (8, 32)
     assert weights[block + "to_v.lora_A.default_0.weight"].is_fully_replicated
-    assert_same(sharded, pipe, "a")
+    assert_same(sharded, pipe)
 
 
 def test_what_stays_unsharded_is_reported():

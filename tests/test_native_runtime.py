@@ -14,10 +14,9 @@ import ditlab
 from support import random_vae, seeded
 
 pytest.importorskip("torchax", reason="needs the jax extra")
-pytest.importorskip("iree.compiler", reason="needs IREE")
 import ditlab.jaxport
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.native
 TOOLS = Path(sys.executable).parent
 
 

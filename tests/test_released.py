@@ -6,6 +6,7 @@ import operator
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 import ditlab
 from released import describe
-from support import DATA, ROOT, assert_near, seeded
+from support import DATA, ROOT, assert_near, gap, needs_jax, seeded
 
 RELEASES = {
     version: json.loads((DATA / f"released_{version}.json").read_text(encoding="utf-8"))
@@ -150,3 +151,20 @@ def test_a_lora_run_of_release_0_2_resumes_and_its_adapter_loads(dev_folder, tmp
     assert lora.losses == pytest.approx([1.36711, 1.26524, 1.25681, 1.36043], rel=1e-3)
     assert_near(load_file(tmp_path / "run.lora.safetensors"), load_file(released), 1e-3)
     assert_near(pipe.lora_state_dict(released), load_file(released), 0)
+
+
+@needs_jax
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bundle_v1", "bundle_v2_flux"])
+def test_a_released_flux_bundle_draws_its_picture(name, quick_xla):
+    (picture,) = ditlab.deploy.load(DATA / name)("a fox", steps=2, seed=1)
+    assert gap(picture, Image.open(DATA / f"{name}.png")) <= 1
+
+
+@needs_jax
+@pytest.mark.slow
+def test_a_released_dit_bundle_draws_its_pictures_with_each_released_sampler(quick_xla):
+    model = ditlab.deploy.load(DATA / "bundle_v2")
+    assert gap(model(1, steps=3, seed=1)[0], Image.open(DATA / "bundle_v2.png")) <= 1
+    rows = [np.hstack(model([1, 2], sampler=name, steps=4, seed=1)) for name in ("ddpm", "dpm++")]
+    assert gap(np.vstack(rows), Image.open(DATA / "bundle_v2_samplers.png")) <= 1

@@ -4,12 +4,14 @@ Every file's name holds its hash, and only the manifest has a fixed name. So a n
 moved in beside the old one, and takes over at the moment that the manifest is replaced.
 """
 
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,16 +19,20 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ditlab.common._files import PARTIAL, atomic, lock_path, locked
+from ditlab.common._files import PARTIAL, PathLike, atomic, lock_path, locked
 
-FORMAT, VERSION = "ditlab-bundle", 2
+type Manifest = dict[str, Any]
+
+FORMAT, VERSION = "ditlab-bundle", 3
 MANIFEST, REQUIREMENTS = "manifest.json", "requirements.txt"
 
-_OURS = re.compile(
-    r"(weights|(clip|t5)_tokenizer|(embed|predict|step|decode)(_\d+x\d+)?(_stablehlo)?)"
-    r"-[0-9a-f]{12}\.\w+|" + re.escape(PARTIAL) + r"\w+"
+_ROLE, _HASH = r"(embed|predict|step|decode)(_\d+x\d+)?", "-[0-9a-f]{12}"
+_FILE_NAME = re.compile(
+    rf"weights{_HASH}\.safetensors|(clip|t5)_tokenizer{_HASH}\.json"
+    rf"|{_ROLE}{_HASH}\.jaxexport|{_ROLE}_stablehlo{_HASH}\.mlir"
 )
 _AGAIN = "Copy the bundle again, or export it anew."
+_NO_BUNDLE = "Pass a folder that jaxport.export wrote."
 
 
 def _file_hash(path: Path) -> str:
@@ -34,27 +40,31 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def seal(manifest: dict[str, Any]) -> str:
+def seal(manifest: Manifest) -> str:
     """Return the hash of everything in a manifest but that hash itself."""
-    rest = {key: value for key, value in manifest.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 @contextmanager
-def writing(folder: Path, manifest: dict[str, Any], requirements: str) -> Iterator[Path]:
+def writing(folder: Path, manifest: Manifest, requirements: str) -> Iterator[Path]:
     """Yield a scratch folder. The files made there become the bundle in `folder`."""
     is_new, real = not folder.exists(), folder.resolve()
     if not is_new:
         _check_replaceable(folder)
     try:
-        with locked(real / MANIFEST), _tidied(real):
-            with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=real) as scratch:
-                yield Path(scratch)
-                files = {one.stem: _move_in(one, real) for one in sorted(Path(scratch).iterdir())}
-            whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
-            with atomic(real / REQUIREMENTS) as pins, atomic(real / MANIFEST) as draft:
-                pins.write_text(requirements, encoding="utf-8")
-                draft.write_text(json.dumps(whole | {"sha256": seal(whole)}, indent=1), "utf-8")
+        with locked(real / MANIFEST):
+            _remove_unlisted(real)  # first too, since what a kill left may be what fills the disk
+            try:
+                with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=real) as scratch:
+                    yield Path(scratch)
+                    files = {f.stem: _move_in(f, real) for f in sorted(Path(scratch).iterdir())}
+                whole = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
+                with atomic(real / REQUIREMENTS) as pins, atomic(real / MANIFEST) as draft:
+                    pins.write_text(requirements, encoding="utf-8")
+                    draft.write_text(json.dumps(whole | {"sha256": seal(whole)}, indent=1), "utf-8")
+            finally:
+                _remove_unlisted(real)
     except BlockingIOError:
         raise
     except (OSError, SafetensorError) as error:
@@ -68,21 +78,14 @@ def writing(folder: Path, manifest: dict[str, Any], requirements: str) -> Iterat
                 real.rmdir()  # succeeds only if nothing was written
 
 
-@contextmanager
-def _tidied(folder: Path) -> Iterator[None]:
-    _remove_unlisted(folder)  # first too, since what a kill left may be what fills the disk
-    try:
-        yield
-    finally:
-        _remove_unlisted(folder)
-
-
 def _check_replaceable(folder: Path) -> None:
-    lock = lock_path(folder / MANIFEST).name
-    if folder.is_dir() and all(_OURS.fullmatch(e.name) or e.name == lock for e in folder.iterdir()):
+    lock = lock_path(folder / MANIFEST)
+    if folder.is_dir() and all(entry == lock or _is_ours(entry) for entry in folder.iterdir()):
         return  # empty, or the remains of a first export that was killed
     try:
-        _read_manifest(folder)
+        read_manifest(folder)
+        if (folder / MANIFEST).is_symlink():
+            raise ValueError("Its manifest is a link, as in the Hub's cache.")
     except (OSError, ValueError) as error:
         raise FileExistsError(
             f"{folder} is not a bundle that can be replaced, and was left untouched. Export to a "
@@ -90,38 +93,62 @@ def _check_replaceable(folder: Path) -> None:
         ) from None
 
 
-def _move_in(file: Path, folder: Path) -> dict[str, Any]:
-    digest = _file_hash(file)
-    entry = {"path": f"{file.stem}-{digest[:12]}{file.suffix}", "bytes": file.stat().st_size}
+def _move_in(file: Path, folder: Path) -> dict[str, str | int]:
+    digest, size = _file_hash(file), file.stat().st_size
     with file.open("rb+") as opened:
         os.fsync(opened.fileno())
-    file.replace(folder / str(entry["path"]))
-    return entry | {"sha256": digest}
+    moved = file.replace(folder / f"{file.stem}-{digest[:12]}{file.suffix}")
+    return {"path": moved.name, "bytes": size, "sha256": digest}
+
+
+def _is_ours(entry: Path) -> bool:
+    """Say whether an export made this. Only then does a file's name hold its own hash."""
+    if _FILE_NAME.fullmatch(entry.name) and entry.is_file():
+        return entry.stem.endswith(_file_hash(entry)[:12])
+    return entry.name.startswith(PARTIAL) and entry.is_dir()
 
 
 def _remove_unlisted(folder: Path) -> None:
     """Delete our own files that the manifest does not list. A user's files stay."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        has_manifest = (folder / MANIFEST).exists()
-        files = _read_manifest(folder)["files"] if has_manifest else {}
-        listed = {files[name]["path"] for name in files}
+        files = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
+        listed = {files[role]["path"] for role in files}
         for entry in folder.iterdir():
-            if _OURS.fullmatch(entry.name) and entry.name not in listed:
+            if entry.name not in listed and _is_ours(entry):
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing. Pass a folder that jaxport.export wrote.")
+@contextmanager
+def opened(source: PathLike) -> Iterator[Path]:
+    """Yield a bundle's folder: `source` itself, or a scratch copy of what a zip file holds."""
+    if not (path := Path(source).expanduser()).is_file():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                archive.extractall(scratch)
+        except Exception as error:  # each kind of compression has its own
+            if getattr(error, "errno", None) in (errno.EACCES, errno.ENOSPC):
+                raise
+            raise ValueError(
+                f"{path} is cut off, damaged, or not a zip file ({error}). Copy it again, or pass "
+                "a bundle's folder."
+            ) from None
+        if len(found := [*Path(scratch).rglob(MANIFEST)]) != 1:
+            raise ValueError(f"{path} holds {len(found)} bundles. Pass a zip file of exactly one.")
+        yield found[0].parent
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (path := folder / MANIFEST).is_file():
+        raise FileNotFoundError(f"{path} is missing. {_NO_BUNDLE}")
     try:
         manifest = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is cut off or damaged ({error}). {_AGAIN}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(
-            f"{path} is not a ditlab manifest. Pass a folder that jaxport.export wrote."
-        )
+        raise ValueError(f"{path} is not a ditlab manifest. {_NO_BUNDLE}")
     if manifest.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has bundle format version {manifest.get('version')!r}, and this ditlab reads "
@@ -130,30 +157,22 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def kind_of(folder: Path) -> str:
-    return _read_manifest(folder).get("kind", "flux")  # version 1 has no other
-
-
-def read(folder: Path) -> tuple[dict[str, Any], dict[str, Path]]:
+def read(folder: Path) -> tuple[Manifest, dict[str, Path]]:
     """Return a bundle's manifest, and its files by role, once all of them have proved whole."""
-    manifest, paths = _read_manifest(folder), {}
-    altered = ValueError(f"{folder / MANIFEST} has been altered. {_AGAIN}")
-    try:
-        for role, entry in manifest["files"].items():
-            paths[role] = folder / entry["path"]
-            if paths[role].resolve().parent != folder.resolve():
-                raise ValueError(
-                    f"{MANIFEST} points outside {folder}, to {entry['path']}. {_AGAIN}"
-                )
-    except (LookupError, TypeError, AttributeError):
-        raise altered from None
+    manifest, paths = read_manifest(folder), {}
     if manifest.get("sha256") != seal(manifest):
-        raise altered
-    for role, path in paths.items():
+        raise ValueError(f"{folder / MANIFEST} has been altered. {_AGAIN}")
+    for role, entry in manifest["files"].items():
+        # The name must be a bundle's. The file may be a link, as each is in the Hub's cache.
+        if not _FILE_NAME.fullmatch(entry["path"]):
+            raise ValueError(f"{folder / MANIFEST} points outside, to {entry['path']}. {_AGAIN}")
+        paths[role] = path = folder / entry["path"]
         if not path.is_file():
             raise FileNotFoundError(f"{path} is missing. {_AGAIN}")
-        if (size := path.stat().st_size) < (expected := manifest["files"][role]["bytes"]):
-            raise ValueError(f"{path} is cut off, at {size:,} of {expected:,} bytes. {_AGAIN}")
-        if _file_hash(path) != manifest["files"][role]["sha256"]:
+        if (size := path.stat().st_size) < entry["bytes"]:
+            raise ValueError(
+                f"{path} is cut off, at {size:,} of {entry['bytes']:,} bytes. {_AGAIN}"
+            )
+        if _file_hash(path) != entry["sha256"]:
             raise ValueError(f"{path} has been altered: its checksum differs. {_AGAIN}")
     return manifest, paths

@@ -1,4 +1,4 @@
-"""Run Flux on JAX through torchax, shard it, and export it. See notebooks 08 to 10.
+"""Run a torch model on JAX through torchax, shard it, and export it. See notebooks 08 to 10.
 
 Importing this imports torchax, which registers a "jax" device with torch for the whole process.
 """
@@ -12,12 +12,10 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 from ditlab.common._devices import jax_device
-from ditlab.jaxport._abstract import compile_abstractly
 from ditlab.jaxport._bridge import as_function
-from ditlab.jaxport._export import export
-from ditlab.jaxport._export_dit import export_dit
+from ditlab.jaxport._export import export, export_dit
 from ditlab.jaxport._flux import JaxFlux, to_jax
-from ditlab.jaxport._sharding import partition_spec, sharded_share
+from ditlab.jaxport._sharding import compile_abstractly, partition_spec, sharded_share
 
 __all__ = [
     "JaxFlux",

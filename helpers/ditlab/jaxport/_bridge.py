@@ -5,6 +5,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ import torchax.view
 from torch.overrides import TorchFunctionMode
 from torchax import interop
 
-type Arrays = dict[str, Any]
+type Array = np.ndarray | jax.Array | jax.ShapeDtypeStruct
+type Arrays = dict[str, Any]  # a tree of them, as JAX calls it
 
 _ON_JAX = (torchax.tensor.Tensor, torchax.view.View)
 
@@ -27,31 +29,24 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
-def to_torch(array: Any) -> torch.Tensor:
-    values = torch.from_numpy(np.array(array, dtype=np.float32))
-    return values.to(getattr(torch, array.dtype.name))
-
-
-def as_function(module: Any) -> tuple[Arrays, Callable[..., Any]]:
+def as_function(module: Callable[..., Any]) -> tuple[Arrays, Callable[..., jax.Array]]:
     """Return a module's weights as NumPy arrays, and `apply(weights, *inputs, **keywords)`.
 
     `apply` takes and returns JAX arrays, and gives the first part of an output class or tuple,
     or the part named by `pick=`. The arrays share the module's memory; a module on the meta
     device gives shapes only. Pass a method, such as `vae.decode`, to run that and not `forward`.
     """
-    method = "forward"
-    if isinstance(getattr(module, "__self__", None), torch.nn.Module):
-        module, method = module.__self__, _name_of(module)
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(owner := getattr(module, "__self__", module), torch.nn.Module):
         raise ValueError(f"Pass a torch module or one of its methods, not {module!r}.")
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    tensors = dict(owner.named_parameters()) | dict(owner.named_buffers())
     # A copy without data, so that tracing never touches the caller's module.
     hollow = {id(tensor): tensor.detach().to("meta") for tensor in tensors.values()}
-    hollow |= {id(p): torch.nn.Parameter(hollow[id(p)], False) for p in module.parameters()}
-    skeleton = copy.deepcopy(module, hollow).eval()
-    runner = _Calling(skeleton, method)
+    hollow |= {id(p): torch.nn.Parameter(hollow[id(p)], False) for p in owner.parameters()}
+    skeleton, function = copy.deepcopy((owner, module), hollow)
+    runner = torch.nn.ModuleDict({"module": skeleton.eval()})
+    runner.forward = functools.partial(function)  # functional_call runs only `forward`
 
-    def call(weights: Any, args: Any, kwargs: Any, pick: str | None) -> torch.Tensor:
+    def call(weights: Arrays, args: tuple, kwargs: dict, pick: str | None) -> torch.Tensor:
         with _ConstantsToJax():
             named = {f"module.{name}": weight for name, weight in weights.items()}
             output = torch.func.functional_call(runner, named, args, kwargs)
@@ -67,27 +62,6 @@ def as_function(module: Any) -> tuple[Arrays, Callable[..., Any]]:
     return {name: _array(tensor) for name, tensor in tensors.items()}, apply
 
 
-def _name_of(method: Any) -> str:
-    """Not `__name__`, which a decorator may have lost, as diffusers' does for `decode`."""
-    owner = method.__self__
-    for name in dir(type(owner)):
-        if getattr(type(owner), name, None) is method.__func__:
-            return name
-    raise ValueError(f"{method!r} is not a method of the class {type(owner).__name__}.")
-
-
-class _Calling(torch.nn.Module):
-    """`functional_call` runs only `forward`."""
-
-    def __init__(self, module: torch.nn.Module, method: str) -> None:
-        super().__init__()
-        self.module, self.method = module, method
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.module if self.method == "forward" else getattr(self.module, self.method)
-        return call(*args, **kwargs)
-
-
 class _ConstantsToJax(TorchFunctionMode):
     """Move a CPU tensor made in `forward`, such as an index, to JAX as it meets a JAX one."""
 
@@ -101,11 +75,11 @@ class _ConstantsToJax(TorchFunctionMode):
                 f"This module writes ({name}) into a tensor that it made on the CPU, which JAX "
                 "cannot follow. Make that tensor with device=x.device."
             )
-        return func(*_moved(args), **{key: _moved(one) for key, one in (kwargs or {}).items()})
+        return func(*_moved(args), **{key: _moved(x) for key, x in (kwargs or {}).items()})
 
 
 def _leaves(value: Any) -> list[Any]:
-    return [x for one in value for x in _leaves(one)] if type(value) in (list, tuple) else [value]
+    return [x for item in value for x in _leaves(item)] if type(value) in (list, tuple) else [value]
 
 
 def _is_constant(value: Any) -> bool:
@@ -122,7 +96,7 @@ def _moved(value: Any) -> Any:
         return interop.torch_view(jnp.asarray(_array(value)))
 
 
-def precision_of(weights: Arrays) -> Any:
+def precision_of(weights: Arrays) -> AbstractContextManager[None]:
     """Return a context in which float32 stays float32. TPUs and GPUs would round its matmuls."""
     is_exact = any(weight.dtype == jnp.float32 for weight in weights.values())
     return jax.default_matmul_precision("highest" if is_exact else "default")
@@ -132,7 +106,7 @@ def _on_device(value: Any) -> Any:
     return jnp.asarray(value) if isinstance(value, np.ndarray) else value
 
 
-def _array(tensor: torch.Tensor) -> Any:
+def _array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.int64:  # JAX's integers have 32 bits
         tensor = tensor.int()
     return abstract(tensor) if tensor.is_meta else to_numpy(tensor)

@@ -1,10 +1,19 @@
-"""How Flux's weights are split over the "model" axis of a mesh. Notebook 09 gives the reasons."""
+"""How Flux's weights are split over a mesh, and what that costs. Notebook 09 gives the reasons."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
+import numpy as np
+import torch
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from ditlab._full_size import on_meta
+from ditlab.jaxport._bridge import Array, abstract, as_function
+
+type Rules = Callable[[str], PartitionSpec]
+
+_COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute")
 
 # A torch matrix is (outputs, inputs). The first layer of a pair is split by output and the second
 # by input, so that only the pair's result has to be summed. Each rule lists ends of layers' names.
@@ -39,17 +48,14 @@ def partition_spec(name: str) -> PartitionSpec:
     return PartitionSpec()
 
 
-def sharded_share(
-    weights: Mapping[str, Any], rules: Callable[[str], PartitionSpec] = partition_spec
-) -> float:
+def sharded_share(weights: Mapping[str, Array], rules: Rules = partition_spec) -> float:
     """Return the share of the weights' bytes, from 0 to 1, that `rules` split over devices."""
     sizes = {name: array.size * array.dtype.itemsize for name, array in weights.items()}
-    return sum(size for name, size in sizes.items() if any(rules(name))) / (
-        sum(sizes.values()) or 1
-    )
+    split = sum(size for name, size in sizes.items() if any(rules(name)))
+    return split / (sum(sizes.values()) or 1)
 
 
-def checked_mesh(mesh: Any, heads: int) -> Mesh:
+def checked_mesh(mesh: Mesh, heads: int) -> Mesh:
     """Return the mesh with automatic axes, which torchax needs and newer JAX leaves out."""
     if not isinstance(mesh, Mesh) or set(mesh.axis_names) != {"data", "model"}:
         raise ValueError("mesh must be a jax.sharding.Mesh with the axes 'data' and 'model'.")
@@ -62,10 +68,43 @@ def checked_mesh(mesh: Any, heads: int) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * 2)
 
 
-def place(array: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+def place(array: np.ndarray, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     """Copy to each device of this process its part of a NumPy array; all of it, if it is uneven."""
     if any(axis and size % mesh.shape[axis] for size, axis in zip(array.shape, spec, strict=False)):
         spec = PartitionSpec()
     return jax.make_array_from_callback(
         array.shape, NamedSharding(mesh, spec), lambda i: array[i].copy()
     )
+
+
+def compile_abstractly(
+    mesh: Mesh, rules: Rules = partition_spec, *, depth: int | None = None
+) -> dict[str, float]:
+    """Compile one bfloat16 step of FLUX.1-dev at 1024 px, with one picture on each data shard.
+
+    Returns the GB of arguments and of temporaries on each device, and the count of each kind of
+    collective, as this JAX's backend compiles it. `depth` is the number of blocks, by default 57.
+    """
+    model, inputs = on_meta("flux", depth=depth)
+    mesh = checked_mesh(mesh, 24)
+    weights, apply = as_function(torch.nn.Module.to(model, torch.bfloat16))
+
+    def spread(array: jax.ShapeDtypeStruct, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+    def argument(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
+        if len(tensor) > 1:  # position ids, which have no batch
+            return spread(abstract(tensor), PartitionSpec())
+        batch = tensor.bfloat16().expand(mesh.shape["data"], *tensor.shape[1:])
+        return spread(abstract(batch), PartitionSpec("data"))
+
+    placed = {name: spread(array, rules(name)) for name, array in weights.items()}
+    compiled = jax.jit(apply).lower(placed, *map(argument, inputs)).compile()
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    found = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", compiled.as_text() or "")
+    return {
+        "arguments GB": round(memory.argument_size_in_bytes / 1e9, 2),
+        "temporaries GB": round(memory.temp_size_in_bytes / 1e9, 2),
+        **{kind: found.count(kind) for kind in _COLLECTIVES},
+    }

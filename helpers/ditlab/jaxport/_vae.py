@@ -5,48 +5,47 @@ channels come last. So the layers here keep them last, and the upsamplers do les
 """
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
+from diffusers.configuration_utils import FrozenDict
 
 from ditlab.common._kernels import has_hooks
 from ditlab.jaxport._bridge import Arrays, as_function, precision_of
+from ditlab.vae import VAE
 
 # After doubling, an even pixel's 3 taps fall on 2 source pixels as (0, 1+2), an odd one's (0+1, 2).
 _FOLD = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
 
 
-class Decoder:
-    """Any VAE's decoder, without its encoder. A plain one takes the faster way below."""
+def as_decoder(vae: VAE) -> tuple[Arrays, Callable[[Arrays, jax.Array], jax.Array]]:
+    """Return any VAE's weights, without its encoder's, and `decode(weights, latents)`.
 
-    def __init__(self, vae: Any) -> None:
-        layers = dict(vae.named_children())
-        parts = [(name, layers[name]) for name in ("post_quant_conv", "decoder") if name in layers]
-        self._weights, self._apply = as_function(torch.nn.Sequential(OrderedDict(parts)))
-        self._is_plain, self._config = is_plain(vae), vae.config
+    That takes (n, channels, h, w), and gives float32 pixels (n, height, width, 3) from 0 to 1.
+    """
+    layers = dict(vae.named_children())
+    parts = [(name, layers[name]) for name in ("post_quant_conv", "decoder") if name in layers]
+    arrays, apply = as_function(torch.nn.Sequential(OrderedDict(parts)))
+    is_rearranged, config = is_plain(vae), vae.config
 
-    def take_weights(self) -> Arrays:
-        """Hand them over, once, so that they do not keep the torch model's memory alive."""
-        weights, self._weights = self._weights, {}
-        return weights
-
-    def __call__(self, weights: Arrays, latents: jax.Array) -> jax.Array:
-        """Latents (n, h, w, channels) -> float32 pixels (n, height, width, 3) from 0 to 1."""
-        latents = latents / self._config.scaling_factor + (self._config.shift_factor or 0)
+    def decode(weights: Arrays, latents: jax.Array) -> jax.Array:
+        latents = latents / config.scaling_factor + (config.shift_factor or 0)
         latents = latents.astype(next(iter(weights.values())).dtype)
-        if self._is_plain:
+        if is_rearranged:
             with precision_of(weights):
-                pixels = decode(weights, latents, self._config)
+                pixels = _decode(weights, jnp.moveaxis(latents, 1, 3), config)
         else:
-            pixels = jnp.moveaxis(self._apply(weights, jnp.moveaxis(latents, 3, 1)), 1, 3)
+            pixels = jnp.moveaxis(apply(weights, latents), 1, 3)
         return (pixels.astype(jnp.float32) / 2 + 0.5).clip(0, 1)
 
+    return arrays, decode
 
-def is_plain(vae: Any) -> bool:
+
+def is_plain(vae: VAE) -> bool:
     """Say whether a VAE is built as Stable Diffusion's and Flux's are, and is still unaltered."""
     if type(vae) is not AutoencoderKL or set(vae.config.up_block_types) != {"UpDecoderBlock2D"}:
         return False
@@ -59,12 +58,12 @@ def is_plain(vae: Any) -> bool:
     return vae.config.act_fn == "silu" and vae.config.mid_block_add_attention and not is_altered
 
 
-def _convolve(x: jax.Array, kernel: jax.Array, padding: Any = "SAME") -> jax.Array:
+def _convolve(x: jax.Array, kernel: jax.Array, padding: str | list = "SAME") -> jax.Array:
     layout = ("NHWC", "OIHW", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
 
 
-def decode(weights: Arrays, x: jax.Array, config: Any) -> jax.Array:
+def _decode(weights: Arrays, x: jax.Array, config: FrozenDict) -> jax.Array:
     """Latents (n, h, w, channels) -> pixels (n, 8h, 8w, 3). `weights` has the VAE's own names."""
 
     def conv(name: str, x: jax.Array) -> jax.Array:
@@ -77,9 +76,7 @@ def decode(weights: Arrays, x: jax.Array, config: Any) -> jax.Array:
 
     def group_mean(x: jax.Array) -> jax.Array:
         groups = x.mean(1).mean(1).reshape(len(x), config.norm_num_groups, -1)
-        return jnp.broadcast_to(groups.mean(2, keepdims=True), groups.shape).reshape(
-            len(x), 1, 1, -1
-        )
+        return groups.mean(2).repeat(groups.shape[2], axis=1)[:, None, None]
 
     def norm(name: str, x: jax.Array) -> jax.Array:
         centred = x.astype(jnp.float32) - group_mean(x.astype(jnp.float32))
@@ -93,7 +90,9 @@ def decode(weights: Arrays, x: jax.Array, config: Any) -> jax.Array:
 
     def attention(name: str, x: jax.Array) -> jax.Array:
         tokens = norm(f"{name}.group_norm", x).reshape(len(x), -1, 1, x.shape[-1])
-        mixed = jax.nn.dot_product_attention(*(linear(f"{name}.to_{p}", tokens) for p in "qkv"))
+        # Given 16 bits, JAX 0.7 would demand a matmul algorithm that a T4 or a TPU may lack.
+        qkv = (linear(f"{name}.to_{p}", tokens).astype(jnp.float32) for p in "qkv")
+        mixed = jax.nn.dot_product_attention(*qkv).astype(x.dtype)
         return x + linear(f"{name}.to_out.0", mixed).reshape(x.shape)
 
     def upsample(name: str, x: jax.Array) -> jax.Array:
@@ -101,16 +100,11 @@ def decode(weights: Arrays, x: jax.Array, config: Any) -> jax.Array:
         kernel, (count, height, width, _) = weights[f"{name}.weight"], x.shape
         fold = _FOLD.astype(kernel.dtype)
         parts = [
-            [
-                _convolve(
-                    x, fold[row] @ kernel @ fold[column].T, [(1 - row, row), (1 - column, column)]
-                )
-                for column in (0, 1)
-            ]
-            for row in (0, 1)
+            _convolve(x, fold[i] @ kernel @ fold[j].T, [(1 - i, i), (1 - j, j)])
+            for i, j in np.ndindex(2, 2)  # an even or odd row, and an even or odd column
         ]
         # (n, height, 2, width, 2, channels)
-        woven = jnp.stack([jnp.stack(pair, axis=3) for pair in parts], axis=2)
+        woven = jnp.stack([jnp.stack(parts[:2], axis=3), jnp.stack(parts[2:], axis=3)], axis=2)
         return woven.reshape(count, 2 * height, 2 * width, -1) + weights[f"{name}.bias"]
 
     x = conv("decoder.conv_in", conv("post_quant_conv", x))
