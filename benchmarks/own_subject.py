@@ -85,7 +85,7 @@ def timed[Result](work: Callable[[], Result]) -> Result:
 def score_flux(pipe: Any, vae: Any, subject: str, pairs: Any, side: int, what: str) -> list[Any]:
     rng, pictures = random.Random(0), []
     for seed, some in enumerate(itertools.batched(pairs, 8)):
-        prompts = [describe(*pair, rng.choice([None, *SIZES]), rng) for pair in some]
+        prompts = [describe(who, where, rng.choice([None, *SIZES]), rng) for who, where in some]
         generator = torch.Generator().manual_seed(900 + seed)
         packed = pipe(prompts, height=side, width=side, generator=generator, output_type="latent")
         latents = unpack(packed.images, side // 16, side // 16)

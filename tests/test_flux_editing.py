@@ -147,7 +147,7 @@ def test_what_diffusers_passes_over_is_said(dev):
 def test_pictures_and_masks_in_any_form(dev):
     edit, pixels, white = ditlab.flux.inpaint(dev), np.array(PICTURE), np.array(MASK) > 0
     expected, tensor = run(edit), torch.from_numpy(pixels).permute(2, 0, 1)
-    for image in (PICTURE.convert("RGBA"), pixels, pixels / 255, tensor, tensor[None] / 127.5 - 1):
+    for image in (PICTURE.convert("RGBA"), pixels, pixels / 255, tensor, [tensor / 127.5 - 1]):
         assert_same(run(edit, image=image), expected)
     for mask in (
         white,
@@ -301,6 +301,7 @@ def test_bad_flux_edits(pipe):
         ({"image": [FOX] * 2, "mask_image": [mask] * 3}, "image has 2 entries"),
         ({"image": [FOX] * 2, "padding_mask_crop": 4}, "takes one picture"),
         ({"image": torch.randn(1, 4, 16, 20), "height": 256}, "cannot be resized"),
+        ({"padding_mask_crop": -4}, "padding_mask_crop must be"),
         ({"height": 130, "width": 160}, "16"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -86,7 +86,7 @@ def _quantise(pipe: FluxPipeline) -> None:
 
     for method in ("state_dict", "save_pretrained", "load_lora_adapter", "__reduce_ex__"):
         setattr(model, method, refuse)
-    vars(pipe)["lora_state_dict"] = refuse
+    pipe.lora_state_dict = refuse  # type: ignore[method-assign]
 
 
 def _marked(compiled: Callable[..., Any], bounds: tuple[int, int]) -> Callable[..., Any]:

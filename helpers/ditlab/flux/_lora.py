@@ -55,7 +55,7 @@ def read_lora(
             f"{unused[-1]}. Only layers that the transformer or CLIP has take a LoRA; T5 does not.",
             stacklevel=2,
         )
-    if not any(weight.any() for key, weight in weights.items() if "lora_A" not in key):
+    if not any(weight.float().any() for key, weight in weights.items() if "lora_A" not in key):
         warnings.warn("This LoRA is untrained: its second matrices are all zero.", stacklevel=2)
     config = config and {_with_model(key): value for key, value in config.items()}
     return {key: weight.detach() for key, weight in weights.items()}, config

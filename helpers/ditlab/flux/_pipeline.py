@@ -275,6 +275,7 @@ class FluxInpaintPipeline(_Edit, diffusers.FluxInpaintPipeline):
                     "Draw the mask on a copy of the picture."
                 )
         if "padding_mask_crop" in given:
+            whole_number("padding_mask_crop", given["padding_mask_crop"], 0)
             if count > 1 or levels[0].max() < 0.5:
                 raise ValueError(
                     "padding_mask_crop takes one picture, and one mask with white in it."
@@ -326,9 +327,10 @@ def _latents(image: Any, channels: int) -> list[Any]:
 
 
 def _pictures(image: Any) -> list[Image.Image]:
-    if hasattr(image, "shape") and -1 <= float(image.min()) < -0.01:  # diffusers takes -1 to 1 too
-        image = (image + 1) / 2
-    return read_pictures(image)
+    """As `read_pictures`, but diffusers also takes levels from -1 to 1."""
+    items = image if isinstance(image, list | tuple) else [image]
+    is_signed = any(hasattr(item, "shape") and -1 <= float(item.min()) < -0.01 for item in items)
+    return read_pictures([(item + 1) / 2 for item in items] if is_signed else image)
 
 
 def _paired(given: dict[str, Any]) -> dict[str, Any]:

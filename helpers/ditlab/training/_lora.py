@@ -131,7 +131,7 @@ def train_lora(
     def use(adapter: torch.nn.ModuleList) -> None:
         """`fit` copies what it trains, so it gets the adapter alone, whose copy is put in here."""
         for layer, pair in zip(layers.values(), adapter, strict=True):
-            layer.lora_A["default"], layer.lora_B["default"] = pair
+            layer.lora_A["default"], layer.lora_B["default"] = pair.children()
 
     def loss(adapter: torch.nn.ModuleList, generator: torch.Generator, step: int) -> torch.Tensor:
         use(adapter)
