@@ -4,9 +4,6 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image
-
 from ditlab.common._checks import finite_number, whole_number
 from ditlab.specs import Settings
 
@@ -98,23 +95,9 @@ def notice_length(encoder: str, length: int, limit: int) -> None:
         )
 
 
-def pack(latents: np.ndarray) -> np.ndarray:
-    """(n, channels, 2 * rows, 2 * columns) -> (n, rows, columns, 4 * channels)."""
-    count, channels, height, width = latents.shape
-    patches = latents.reshape(count, channels, height // 2, 2, width // 2, 2)
-    # (n, channels, rows, y, columns, x) -> (n, rows, columns, channels, y, x)
-    return patches.transpose(0, 2, 4, 1, 3, 5).reshape(count, height // 2, width // 2, -1)
-
-
 def check_finite(is_finite: object) -> None:
     if not is_finite:
         raise ValueError(
             "The picture turned to NaN or infinity. Lower the guidance, or load the model with "
             "dtype=torch.bfloat16 or torch.float32."
         )
-
-
-def to_pictures(pixels: np.ndarray) -> list[Image.Image]:
-    """Return the pictures of pixels (n, height, width, 3) from 0 to 1."""
-    check_finite(np.isfinite(pixels).all())
-    return [Image.fromarray(levels) for levels in (pixels * 255).round().astype(np.uint8)]
