@@ -38,9 +38,8 @@ ALPHA_BARS = np.cumprod(1 - np.linspace(BETA_START, BETA_END, TRAIN_STEPS))
 class Level(NamedTuple):
     """A level of noise.
 
-    Attributes:
-        timestep: from 999, the noisiest, down to 0, for both kinds of model.
-        time: what the model is told. None where it was never trained.
+    `timestep` runs from 999, the noisiest, down to 0, for both kinds of model. `time` is what the
+    model is told, or None where it was never trained.
     """
 
     alpha: float
