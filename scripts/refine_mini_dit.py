@@ -9,13 +9,13 @@ With a few thousand pictures, that denoiser can be computed exactly.
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from diffusers import DiTTransformer2DModel
 from train_mini_dit import options, training_latents
 
 import ditlab
-from ditlab import training
+from ditlab import diffusion, training
 from ditlab.datasets import emoji
 
 RECIPE = training.Recipe(
@@ -34,14 +34,14 @@ def best_guess(
     No denoiser has a lower squared error on this data. The null label takes every class.
     """
     classes, each = latents.shape[:2]
-    flat, signal = latents.flatten(2).flatten(0, 1), alpha_bar.view(-1, 1)
-    likeness = signal.sqrt() * noisy.flatten(1) @ flat.T - signal / 2 * flat.square().sum(1)
+    flat, alpha_bar = latents.flatten(2).flatten(0, 1), alpha_bar.view(-1, 1)
+    likeness = alpha_bar.sqrt() * noisy.flatten(1) @ flat.T - alpha_bar / 2 * flat.square().sum(1)
     own = torch.arange(classes).repeat_interleave(each) == labels[:, None]
-    scores = (likeness / (1 - signal)).where(own | (labels == classes)[:, None], -torch.inf)
+    scores = (likeness / (1 - alpha_bar)).where(own | (labels == classes)[:, None], -torch.inf)
     return (scores.softmax(1) @ flat).view_as(noisy)
 
 
-def loss(model: Any, latents: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+def loss(model: DiTTransformer2DModel, latents: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     def uniform() -> torch.Tensor:
         return torch.rand(count, generator=generator)
 
@@ -51,21 +51,21 @@ def loss(model: Any, latents: torch.Tensor, count: int, generator: torch.Generat
     middle = 50 + 350 * (uniform() + uniform())
     t = torch.where(uniform() < SHARE_MIDDLE, middle, 1000 * uniform()).long()
     alpha_bar = ditlab.alpha_bars()[t].float().view(-1, 1, 1, 1)
-    signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+    alpha, sigma = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
     # The mixture fades with the noise, or the last steps would be asked to redraw the subject.
     mixed = (uniform() < SHARE_MIXED) * uniform() / 2
-    clean = first.lerp(second, mixed.view_as(spread) * spread)
-    noisy = signal * clean + spread * torch.randn(clean.shape, generator=generator)
+    clean = first.lerp(second, mixed.view_as(sigma) * sigma)
+    noisy = diffusion.noised(clean, torch.randn(clean.shape, generator=generator), alpha, sigma)
     labels = labels.where(uniform() > RECIPE.label_dropout, classes)
-    target = (noisy - signal * best_guess(noisy, alpha_bar, labels, latents)) / spread
+    target = (noisy - alpha * best_guess(noisy, alpha_bar, labels, latents)) / sigma
 
     device = model.device
     output = model(noisy.to(device), timestep=t.to(device), class_labels=labels.to(device)).sample
-    predicted, blend = output.cpu().chunk(2, 1)
+    predicted, variance = output.cpu().chunk(2, 1)
     error = (predicted - target) ** 2
     weighted = (error / alpha_bar.clamp(min=1 / MAX_WEIGHT)).mean()
-    return weighted + training.variance_loss(blend, error.detach(), t)
+    return weighted + training.variance_loss(variance, error.detach(), t)
 
 
 def main() -> None:

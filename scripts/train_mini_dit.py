@@ -25,11 +25,12 @@ def training_latents(path: Path, per_class: int, *, upright: bool = False) -> to
     if not path.exists():
         every = [(name, i) for name in emoji.CLASS_NAMES for i in range(per_class)]
         pictures = [emoji.draw(name, i, upright=upright) for name, i in every]
-        distinct = {one.tobytes(): one for one in pictures}
+        distinct = {picture.tobytes(): picture for picture in pictures}
         vae = ditlab.fast.accelerate(ditlab.load_vae("ema"))
         encoded = dict(zip(distinct, ditlab.encode(vae, [*distinct.values()]), strict=True))
+        latents = torch.stack([encoded[picture.tobytes()] for picture in pictures])
         with ditlab.atomic(path) as draft:
-            save_file({"latents": torch.stack([encoded[one.tobytes()] for one in pictures])}, draft)
+            save_file({"latents": latents}, draft)
     return load_file(path)["latents"]
 
 

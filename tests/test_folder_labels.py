@@ -64,7 +64,7 @@ def shuffled_in_place(labels):
         lambda x: next(iter(DataLoader(TensorDataset(x), 3, sampler=[3, 0, 2])))[0],
         lambda x: copy.deepcopy(x)[x == 1],
         lambda x: pickle.loads(pickle.dumps(x)),
-        saved_and_loaded,
+        lambda x: saved_and_loaded(x)[1:],
         shuffled_in_place,
     ],
 )

@@ -115,7 +115,7 @@ class FolderLabels(torch.Tensor):
         elif name in ("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):
             args = (_named(first, classes, torch.Tensor), *args[1:])  # so that torch.load opens it
         elif classes and is_in_place and getattr(args[-1], CLASS_NAMES_KEY, None) != classes:
-            delattr(first, CLASS_NAMES_KEY)
+            setattr(first, CLASS_NAMES_KEY, None)
         result = torch.Tensor.__torch_function__(func, (), args, kwargs)
         if not classes or name not in _KEEP_VALUES:
             return result

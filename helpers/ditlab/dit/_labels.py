@@ -74,7 +74,8 @@ def read_labels(labels: Any) -> list[Any]:
 def _plain(labels: Any) -> Any:
     """Turn an array or a tensor into Python's values. A folder's labels carry its class names."""
     values = labels.tolist() if hasattr(labels, "tolist") else labels
-    if not (classes := getattr(labels, CLASS_NAMES_KEY, None)) or labels.ndim > 1:
+    of_whole = getattr(getattr(labels, "_base", None), CLASS_NAMES_KEY, None)  # for a slice
+    if not (classes := getattr(labels, CLASS_NAMES_KEY, of_whole)) or labels.ndim > 1:
         return values
     numbers = values if labels.ndim else [values]
     found = [FolderLabel(int(n), classes) if n in range(len(classes)) else n for n in numbers]
