@@ -41,7 +41,9 @@ def best_guess(
     return (scores.softmax(1) @ flat).view_as(noisy)
 
 
-def loss(model: DiTTransformer2DModel, latents: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+def loss(
+    model: DiTTransformer2DModel, latents: torch.Tensor, count: int, generator: torch.Generator
+) -> torch.Tensor:
     def uniform() -> torch.Tensor:
         return torch.rand(count, generator=generator)
 

@@ -22,8 +22,6 @@ rank = os.environ.get("RANK", "0")
 model = ditlab.load_dit(ditlab.data_path("reference/tiny.pt"), num_heads=4)
 latents = torch.randn(6, 4, *[model.config.sample_size] * 2, generator=torch.Generator())
 recipe = training.Recipe(steps=6, batch_size=4, warmup_steps=0)
-if os.environ.get("DIES"):
-    model.register_forward_hook(lambda *_: os._exit(9))
 dit = training.train(model, latents, range(6), recipe, checkpoint="runs/dit.pt", stop_at=stop_at)
 pictures = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
 lora = training.train_lora(
@@ -71,11 +69,53 @@ def test_two_processes_give_one_processs_losses_and_resume(dev_folder, tmp_path)
     assert saved == ["dit.pt", "lora.lora.safetensors", "lora.pt"]
 
 
-def test_a_dead_peer_is_an_error(dev_folder, tmp_path):
+FAULTS = """
+import json, os, signal, sys, time
+import torch
+import torch.distributed as dist
+from ditlab import training
+
+def run(fault, rank, port):
+    os.environ.update(WORLD_SIZE="2", RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ["DITLAB_PEER_TIMEOUT"] = "5"
+    all_reduce, steps = dist.all_reduce, []
+
+    def like_nccl(tensor, group=None, **options):
+        # In the default group, NCCL would end a process that waits for a missing peer.
+        if group is None and steps[-1] == 2:
+            if fault != "shares a GPU":
+                os._exit(6)
+            raise dist.DistBackendError("NCCL error\\nDuplicate GPU detected")
+        return all_reduce(tensor, group=group, **options)
+
+    def loss(model, generator, step):
+        steps.append(step)
+        if step == 2 and rank and fault != "shares a GPU":
+            os._exit(9) if fault == "dies" else time.sleep(60)
+        return model.weight.sum()
+
+    dist.all_reduce = like_nccl
+    try:
+        training.fit(torch.nn.Linear(1, 1), loss, training.Recipe(steps=5), checkpoint=fault)
+    except ConnectionError as error:
+        if not rank:
+            print(json.dumps([str(error), len(torch.load(fault)["losses"])]), file=sys.stderr)
+    os._exit(0)
+
+torch.optim.SGD([torch.ones(1)])  # its imports take seconds, so they come before the forks
+for fault, port in zip(["dies", "stalls", "shares a GPU"], sys.argv[1:]):
+    first, second = (os.fork() or run(fault, rank, port) for rank in (0, 1))
+    os.waitpid(first, 0)
+    os.kill(second, signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_lost_peer_is_an_error_and_the_last_step_is_saved(tmp_path):
     """Without a launcher, which would end the other process by itself."""
-    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    first = launch(tmp_path, "train.py", dev_folder, "6", RANK="0", **env)
-    second = launch(tmp_path, "train.py", dev_folder, "6", RANK="1", DIES="1", **env)
-    assert "ConnectionError: Another process" in first.communicate(timeout=600)[1]
-    second.communicate()
-    assert (first.returncode, second.returncode) == (1, 9)
+    process = launch(tmp_path, "-c", FAULTS, *(free_port() for _ in range(3)))
+    errors = process.communicate(timeout=600)[1]
+    found = [json.loads(line) for line in errors.splitlines() if line.startswith('["')]
+    assert [steps for _, steps in found] == [2, 2, 2], errors
+    assert [text.startswith("Another process") for text, _ in found] == [True, True, False]
+    assert "one of its own" in found[2][0] and "Duplicate GPU" in found[2][0]
