@@ -7,7 +7,7 @@ import torch
 
 import ditlab
 from ditlab import flux
-from ditlab.flux import _files, _load
+from ditlab.flux import _load
 from small_flux import small_flux
 from support import assert_near, save_legacy_pipeline, seeded
 
@@ -95,7 +95,7 @@ def test_a_small_machine_is_told_before_the_download(hub, monkeypatch, lack):
             patch.setattr(_load, "host_memory", lambda: 1000)
         else:
             usage = shutil.disk_usage(hub.root)._replace(free=1000)
-            patch.setattr(_files.shutil, "disk_usage", lambda _: usage)
+            patch.setattr(shutil, "disk_usage", lambda _: usage)
         with pytest.raises(OSError, match=f"GB of {lack}"):
             ditlab.load_flux("dev", device="cpu")
     assert not downloaded_weights(hub)

@@ -1,8 +1,8 @@
 """Turn a model's name, Hub id or path into a local path, downloading only what is missing."""
 
-import functools
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,10 +17,9 @@ from ditlab.common._weights import (
     CONFIG,
     PIPELINE_INDEX,
     SCHEDULER_CONFIG,
-    model_folder,
+    WEIGHT_NAMES,
     shard_names,
     weight_files,
-    weight_names,
 )
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".gguf")
@@ -47,36 +46,67 @@ def locate(
     )
 
 
+class Repo:
+    """A model's repository on the Hub. `sizes` has the bytes of each of its files, by name."""
+
+    def __init__(self, repo: str) -> None:
+        with explained(repo):
+            # This request has a time-out and no retries, so a dead network is reported quickly.
+            info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+            self._repo, self._revision = repo, huggingface_hub.resolve_revision(repo)
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    def download(self, *names: str) -> Path:
+        """Download those of these files that are not cached, and return the copy's root."""
+        with explained(self._repo):
+            for name in names:
+                options = {"revision": self._revision, "tqdm_class": _DownloadBar}
+                file = Path(huggingface_hub.hf_hub_download(self._repo, name, **options))
+        return file.parents[name.count("/")]
+
+    def download_weights(self, root: Path, folders: Sequence[str]) -> None:
+        """Download the weights in these folders, such as "vae/", each in its best format only."""
+        names = []
+        for folder in folders:
+            for best in [folder + name for name in WEIGHT_NAMES if folder + name in self.sizes][:1]:
+                shards = shard_names(self.download(best) / best) if best.endswith(".json") else []
+                names += [best, *(folder + shard for shard in shards)]
+        needed = sum(self.sizes.get(name, 0) for name in names if not (root / name).exists())
+        if needed > (free := shutil.disk_usage(root).free):
+            raise OSError(
+                f"{self._repo} needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are "
+                "free. Make room, or set HF_HOME to a larger disk."
+            )
+        for name in names:
+            self.download(name)
+
+
+def cached(repo: str, names: Sequence[str], folders: Sequence[str] = ()) -> Path | None:
+    """Return the cached copy if it has these files, and these folders' weights. Asks no server."""
+    with suppress(FileNotFoundError, errors.HFValidationError):
+        files = [huggingface_hub.try_to_load_from_cache(repo, name) for name in names]
+        if all(isinstance(file, str) for file in files):
+            root = Path(str(files[0])).parents[names[0].count("/")]
+            return root if all(weight_files(root / folder) for folder in folders) else None
+    return None
+
+
 def hub_model(repo: str, part: str) -> Path:
     """Return a folder with one diffusers model. `part` is its subfolder in a pipeline."""
-    if cached := _from_cache(repo, part):
-        return cached
-    with explained(repo):
-        root = _download_model(_connect(repo)[1], part)
-    if root is None:
-        raise FileNotFoundError(
-            f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
-            "If it holds a single checkpoint, download that and pass its path."
-        )
-    return root
-
-
-def fetch(repo: str, names: Sequence[str]) -> Path:
-    """Return the folder that holds these top-level files of a repository."""
-    cached = [huggingface_hub.try_to_load_from_cache(repo, name) for name in names]
-    if all(isinstance(path, str) for path in cached):
-        return Path(str(cached[0])).parent
-    with explained(repo):
-        _, download = _connect(repo)
-        files = [download(name) for name in names]
-    return files[0].parent
-
-
-def model_files(repo: str) -> tuple[dict[str, int], Callable[[str], Path]]:
-    """Return the size of each file in a repository, and a function that downloads one."""
-    with explained(repo):
-        info, download = _connect(repo, files_metadata=True)
-    return {file.rfilename: file.size or 0 for file in info.siblings or ()}, download
+    folders = (f"{part}/", "")
+    for folder in folders:
+        if root := cached(repo, [folder + CONFIG], [folder]):
+            return root
+    hub = Repo(repo)
+    for folder in folders:
+        if any(name.startswith(f"{folder}diffusion_pytorch_model") for name in hub.sizes):
+            around = [name for name in (PIPELINE_INDEX, SCHEDULER_CONFIG) if name in hub.sizes]
+            hub.download_weights(root := hub.download(*around, folder + CONFIG), [folder])
+            return root
+    raise FileNotFoundError(
+        f"{repo!r} is not a local path, and on the Hub it holds no diffusers {part}. "
+        "If it holds a single checkpoint, download that and pass its path."
+    )
 
 
 @contextmanager
@@ -85,80 +115,27 @@ def explained(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the HTTP client's errors share no base with the Hub's
-        raise _explain(error, repo) from error
-
-
-def _connect(repo: str, **options: Any) -> tuple[Any, Callable[[str], Path]]:
-    # This request has a time-out and no retries, so that a dead network is reported quickly.
-    info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS, **options)
-    revision = huggingface_hub.resolve_revision(repo)
-    get = functools.partial(huggingface_hub.hf_hub_download, repo, revision=revision)
-    return info, lambda name: Path(get(name, tqdm_class=_DownloadBar))
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        status = getattr(response, "status_code", None)
+        if isinstance(error, errors.GatedRepoError) or status == 403:
+            raise PermissionError(
+                f"The Hub refused access to {repo}. If it is gated, accept its terms at "
+                f"https://huggingface.co/{repo}, then run `hf auth login` or set HF_TOKEN. "
+                "Otherwise a proxy may block it: pass the path of a local copy."
+            ) from error
+        if isinstance(error, errors.HFValidationError) or status in (401, 404):
+            raise FileNotFoundError(
+                f"{repo!r} is neither a local path nor a public model on the Hub. Check the "
+                "spelling; for a private model, run `hf auth login`."
+            ) from error
+        raise OSError(
+            f"Could not download {repo}, and it is not cached. Check the network connection, the "
+            "free disk space and that HF_HUB_OFFLINE is unset, then try again; or pass the path of "
+            f"a local copy. The cause: {error.__cause__ or error}"
+        ) from error
 
 
 class _DownloadBar(TextBar):
     def __init__(self, *args: Any, **options: Any) -> None:
         is_off = huggingface_hub.utils.are_progress_bars_disabled() or not wants_progress()
-        options["disable"] = is_off
-        super().__init__(*args, **options)
-
-
-def _from_cache(repo: str, part: str) -> Path | None:
-    """Return the cached copy if it is complete. Asks no server, so it is quick when offline."""
-    for name, depth in ((f"{part}/{CONFIG}", 1), (CONFIG, 0)):
-        with suppress(FileNotFoundError, errors.HFValidationError):
-            config = huggingface_hub.try_to_load_from_cache(repo, name)
-            if isinstance(config, str):
-                root = Path(config).parents[depth]
-                weight_files(model_folder(root, part))
-                return root
-    return None
-
-
-def _download_model(get: Callable[[str], Path], part: str) -> Path | None:
-    """Download one model file by file, which spares a pipeline's other parts."""
-
-    def download(name: str) -> Path | None:
-        try:
-            return get(name)
-        except errors.EntryNotFoundError as error:
-            if _status(error) == 404:
-                return None
-            raise
-
-    for prefix in (f"{part}/", ""):
-        if (config := download(prefix + CONFIG)) is None:
-            continue
-        if prefix:
-            download(PIPELINE_INDEX)
-            download(SCHEDULER_CONFIG)
-        for name in weight_names():
-            if weights := download(prefix + name):
-                for shard in shard_names(weights) if weights.suffix == ".json" else ():
-                    download(prefix + shard)
-                return config.parents[1 if prefix else 0]
-    return None
-
-
-def _status(error: Exception) -> int | None:
-    response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    return getattr(response, "status_code", None)
-
-
-def _explain(error: Exception, repo: str) -> OSError:
-    if isinstance(error, errors.GatedRepoError) or _status(error) == 403:
-        return PermissionError(
-            f"The Hub refused access to {repo}. If it is gated, accept its terms at "
-            f"https://huggingface.co/{repo}, then run `hf auth login` or set HF_TOKEN. "
-            "Otherwise a proxy may block it: pass the path of a local copy."
-        )
-    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 404):
-        return FileNotFoundError(
-            f"{repo!r} is neither a local path nor a public model on the Hub. Check the "
-            "spelling; for a private model, run `hf auth login`."
-        )
-    return OSError(
-        f"Could not download {repo}, and it is not cached. Check the network connection, the "
-        "free disk space and that HF_HUB_OFFLINE is unset, then try again; or pass the path of "
-        f"a local copy. The cause: {error.__cause__ or error}"
-    )
+        super().__init__(*args, **options | {"disable": is_off})

@@ -5,7 +5,6 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,15 @@ FORMAT_VERSION = 3
 CONFIG = "config.json"
 PIPELINE_INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+# In order of preference. An index lists a model's shards.
+WEIGHT_NAMES = [
+    f"{stem}.{ending}"
+    for ending in (
+        *("safetensors", "safetensors.index.json", "bin", "bin.index.json"),
+        *("fp16.safetensors", "bf16.safetensors", "fp16.bin"),
+    )
+    for stem in ("diffusion_pytorch_model", "model", "pytorch_model")
+]
 
 _AGAIN = "Download or copy it again."
 
@@ -110,13 +118,6 @@ def _passes_checksums(path: Path) -> bool:
         return False
 
 
-def weight_names(stems: Iterable[str] = ("diffusion_pytorch_model",)) -> list[str]:
-    """Return the names of weight files, in order of preference. An index lists a model's shards."""
-    endings = ["safetensors", "safetensors.index.json", "bin", "bin.index.json"]
-    endings += ["fp16.safetensors", "bf16.safetensors", "fp16.bin"]
-    return [f"{stem}.{ending}" for ending in endings for stem in stems]
-
-
 def model_folder(root: Path, part: str) -> Path:
     """Return the folder with the config of a `part` such as "vae": its subfolder, or the root."""
     for folder in (root / part, root):
@@ -139,11 +140,10 @@ def shard_names(index: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the file with a model's weights, or all its shards."""
-    names = weight_names(["diffusion_pytorch_model", "model", "pytorch_model"])
-    first = next((folder / name for name in names if (folder / name).is_file()), None)
+    first = next((folder / name for name in WEIGHT_NAMES if (folder / name).is_file()), None)
     if first is None:
         raise FileNotFoundError(
-            f"{folder} has no weights, such as {names[0]}. Download or save the model again."
+            f"{folder} has no weights, such as {WEIGHT_NAMES[0]}. Download or save the model again."
         )
     files = [folder / name for name in shard_names(first)] if first.suffix == ".json" else [first]
     for file in files:

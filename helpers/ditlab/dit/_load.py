@@ -24,11 +24,11 @@ from ditlab.common._weights import (
     FORMAT_KEY,
     PIPELINE_INDEX,
     SCHEDULER_CONFIG,
+    WEIGHT_NAMES,
     model_folder,
     read_file,
     read_json,
     weight_files,
-    weight_names,
 )
 from ditlab.diffusion import BETA_END, BETA_START, PREDICTIONS, TRAIN_STEPS
 from ditlab.dit._labels import CLASS_NAMES_KEY, class_names
@@ -94,12 +94,11 @@ def load_dit(
     """
     device, dtype = pick_device(device), pick_dtype(dtype)
     path = locate(source, SOURCES["dit"], lambda repo: hub_model(repo, "transformer"))
+    is_in_folder = path.name in WEIGHT_NAMES and path.with_name(CONFIG).is_file()
     if path.is_dir():
         folder = model_folder(path, "transformer")
         stored = _read_diffusers(folder, weight_files(folder))
-    elif (
-        path.name in weight_names() and path.suffix != ".json" and path.with_name(CONFIG).is_file()
-    ):
+    elif is_in_folder and path.name.startswith("diffusion_") and path.suffix != ".json":
         stored = _read_diffusers(path.parent, [path])
     else:
         stored = _read_checkpoint(path)

@@ -1,13 +1,11 @@
 """A Flux pipeline's files: in a folder, on the Hub, or a single file with the transformer."""
 
-import shutil
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import diffusers
-import huggingface_hub
 import torch
 from accelerate import init_empty_weights
 from diffusers import FluxTransformer2DModel
@@ -16,7 +14,7 @@ from diffusers.models.model_loading_utils import load_gguf_checkpoint
 from transformers import AutoConfig, CLIPTextModel, PreTrainedModel, T5EncoderModel
 
 from ditlab.common import _weights
-from ditlab.common._hub import explained, model_files
+from ditlab.common._hub import Repo, cached
 from ditlab.common._weights import CONFIG, PIPELINE_INDEX, read_file, read_json
 from ditlab.flux._lora import Weights
 
@@ -27,7 +25,6 @@ _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
 _ENCODERS = {"text_encoder": CLIPTextModel, "text_encoder_2": T5EncoderModel}
 # A file of a whole CLIP or T5 also holds these, which an encoder has no use for.
 _OTHER_HALVES = ("vision_model", "visual_projection", "text_projection", "logit_scale", "lm_head")
-_WEIGHTS = (".safetensors", ".bin")
 _PREFIX = "model.diffusion_model."  # in ComfyUI's files
 _LINEAR1 = ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")  # its rows, in a single block
 _REAL_WIDTH = 3072
@@ -92,37 +89,17 @@ def from_hub(repo: str, models: Sequence[str], before_weights: Callable[[Path], 
 
     `before_weights` sees the configs first, and may raise.
     """
-    index = huggingface_hub.try_to_load_from_cache(repo, PIPELINE_INDEX)
-    with suppress(FileNotFoundError):  # an interrupted download goes on below
-        if isinstance(index, str) and weight_files(Path(index).parent, models):
-            return Path(index).parent
-
-    sizes, download = model_files(repo)
-    if PIPELINE_INDEX not in sizes:
+    folders = [f"{name}/" for name in models]
+    if root := cached(repo, [PIPELINE_INDEX], folders):  # an interrupted download goes on below
+        return root
+    if PIPELINE_INDEX not in (hub := Repo(repo)).sizes:
         raise FileNotFoundError(f"{repo} on the Hub is not a diffusers pipeline. Check its name.")
+    check_index(root := hub.download(PIPELINE_INDEX))
     # Only the parts: FLUX.1's repositories hold the 24 GB transformer a second time.
-    names = [name for name in sizes if name.count("/") == 1 and name.split("/")[0] in _PARTS]
-    names = [name for name in names if not {"fp16", "bf16"} & {*name.replace("-", ".").split(".")}]
-    safe = {name.split("/")[0] for name in names if name.endswith(".safetensors")}
-    names = [name for name in names if ".bin" not in name or name.split("/")[0] not in safe]
-    weights = [name for name in names if name.endswith(_WEIGHTS)]
-    with explained(repo):
-        root = download(PIPELINE_INDEX).parent
-    check_index(root)
-    with explained(repo):
-        for name in sorted({*names} - {*weights}):
-            download(name)
+    parts = [name for name in hub.sizes if name.rpartition("/")[0] in _PARTS]
+    hub.download(PIPELINE_INDEX, *(n for n in parts if not re.search(r"\.(safetensors|bin)", n)))
     before_weights(root)
-    weights = [name for name in weights if name.split("/")[0] in models]
-    needed = sum(sizes[name] for name in weights if not (root / name).exists())
-    if needed > (free := shutil.disk_usage(root).free):
-        raise OSError(
-            f"{repo} needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free. "
-            "Make room, or set HF_HOME to a larger disk."
-        )
-    with explained(repo):
-        for name in weights:
-            download(name)
+    hub.download_weights(root, folders)
     return root
 
 

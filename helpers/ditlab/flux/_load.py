@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderM
 
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike, data_path
-from ditlab.common._hub import fetch, hub_model, locate
+from ditlab.common._hub import Repo, cached, hub_model, locate
 from ditlab.common._kernels import has_bf16
 from ditlab.flux import _files
 from ditlab.flux._pipeline import FluxPipeline, finished, settings_of
@@ -190,7 +190,7 @@ def _no_side_effects() -> Iterator[None]:
 
 def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    t5 = fetch(MINI_FLUX_T5, files)
+    t5 = cached(MINI_FLUX_T5, files) or Repo(MINI_FLUX_T5).download(*files)
     return {
         "scheduler": FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
         "text_encoder": CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
