@@ -46,7 +46,7 @@ def main() -> None:
 
     warnings.filterwarnings("ignore", "Explicitly requested dtype")
     pipe = ditlab.load_flux(device="cpu")
-    pipelines = {
+    pipelines: dict[str, Callable] = {
         "torch eager": pipe,
         "module by module": port_each_module(ditlab.load_flux(device="cpu")),
         "to_jax": jaxport.to_jax(pipe),

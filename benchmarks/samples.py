@@ -41,12 +41,6 @@ def picture_set(vae: VAE, latents: torch.Tensor, tag: str) -> list[Image.Image]:
     return [Image.fromarray(levels) for levels in _kept((tag, latents.numpy().tobytes()), make)]
 
 
-def unpack(packed: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """Flux's tokens (n, rows * columns, 16) -> latents (n, 4, 2 * rows, 2 * columns)."""
-    patches = packed.mT.unflatten(2, (height // 16, width // 16))
-    return torch.nn.functional.pixel_shuffle(patches, 2)
-
-
 def _kept(key: tuple, make: Callable[[], np.ndarray]) -> np.ndarray:
     path = ditlab.cache_path(f"samples/{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.npy")
     if not path.exists():

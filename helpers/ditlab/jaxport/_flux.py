@@ -248,8 +248,9 @@ class JaxFlux:
             raise ValueError("prompt and prompt_2 must hold the same number of prompts.")
         notice_prompts(self._stages.settings, self._tokenizers, prompt, prompt_2, length)
         limits = self._tokenizers[0].model_max_length, length
+        padded = {"padding": "max_length", "truncation": True}
         return [
-            np.int32(tokenize(text, padding="max_length", max_length=n, truncation=True).input_ids)
+            np.array(tokenize(text, max_length=n, **padded).input_ids, np.int32)
             for tokenize, text, n in zip(self._tokenizers, texts, limits, strict=True)
         ]
 
