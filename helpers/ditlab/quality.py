@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import batched, zip_longest
 
@@ -37,8 +37,8 @@ def _network() -> "timm.models.ResNet":
 
 def _each(pictures: Pictures) -> Iterator[Image.Image]:
     """Read a list one picture at a time, so that it is never held twice."""
-    is_list = isinstance(pictures, Iterable) and not hasattr(pictures, "shape")
-    for item in (list(pictures) if is_list else []) or [pictures]:
+    items = list(pictures) if isinstance(pictures, list | tuple | Iterator) else []
+    for item in items or [pictures]:
         yield from read_pictures(item)
 
 
@@ -62,7 +62,7 @@ def features(pictures: Pictures, size: tuple[int, int] | None = None) -> torch.T
         return torch.as_tensor(pictures).detach().cpu()
     rows = []
     for chunk in batched((picture.resize(size) for picture in _each(pictures)), 16):
-        network, levels = _network(), torch.from_numpy(np.stack(chunk))  # (n, h, w, 3)
+        network, levels = _network(), torch.from_numpy(np.array(chunk))  # (n, h, w, 3)
         mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
         maps = network.forward_features(((levels / 255 - mean) / std).movedim(-1, 1))
         rows.append(network.forward_head(maps, pre_logits=True))
@@ -109,8 +109,8 @@ class Judge:
         examples, self._size = _with_size(examples)
         found = _cached_features(examples, self._size)
         first, *_ = given = _one_each(labels, len(found))
-        names = [getattr(x, "name", x) for x in given if isinstance(x, str | FolderLabel)]
-        self._names = [*dict.fromkeys([*getattr(first, "classes", ()), *names])]
+        names = [str(getattr(x, "name", x)) for x in given if isinstance(x, str | FolderLabel)]
+        self._names = list(dict.fromkeys([*getattr(first, "classes", ()), *names]))
         self._says_names = any(isinstance(label, str) for label in given)
         regression = linear_model.LogisticRegression(alpha=10, max_iter=1000)
         steps = pipeline.make_pipeline(preprocessing.StandardScaler(), regression)
@@ -188,14 +188,14 @@ def kid(pictures: Pictures, references: Pictures) -> float:
 def psnr(pictures: Pictures, references: Pictures) -> float:
     """Return the peak signal-to-noise ratio over all pixels, in dB: infinite if they are equal."""
     error, count = 0.0, 0
-    for number, pair in enumerate(zip_longest(_each(pictures), _each(references))):
-        ours, theirs = (picture.size if picture else "missing" for picture in pair)
+    for number, (a, b) in enumerate(zip_longest(_each(pictures), _each(references))):
+        ours, theirs = (picture.size if picture else "missing" for picture in (a, b))
         if ours != theirs:
             raise ValueError(
                 f"psnr needs equal counts and sizes. Picture {number} is {ours}, and its reference "
                 f"{theirs}."
             )
-        difference = np.subtract(*pair, dtype=float)
+        difference = np.asarray(a, float) - np.asarray(b)
         error, count = error + np.vdot(difference, difference), count + difference.size
     return 10 * math.log10(255**2 * count / error) if error else math.inf
 

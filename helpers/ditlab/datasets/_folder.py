@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,7 +105,7 @@ class FolderLabels(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = func.__name__, args[0] if args else None
-        parts = first if isinstance(first, list | tuple) else [first]
+        parts: Sequence[Any] = first if isinstance(first, list | tuple) else [first]
         folders = [getattr(part, CLASS_NAMES_KEY, None) or [] for part in parts]
         classes = folders[0] if folders and all(folders) else None
         is_in_place = re.fullmatch(r"__setitem__|__i(add|sub|mul)__|[a-z][a-z_]*_", name)

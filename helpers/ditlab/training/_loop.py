@@ -247,7 +247,7 @@ def _copy_to_train[Model: torch.nn.Module](model: Model) -> Model:
 
 
 def _checked_optimizers(made: object, model: torch.nn.Module, recipe: Recipe) -> list[Optimizer]:
-    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(item, Optimizer) for item in optimizers):
         raise ValueError(f"optimizers must return a list of torch optimizers, not {made!r}.")
     own = set(model.parameters())
@@ -300,8 +300,8 @@ def _update(run: Run, loss: float, generator: torch.Generator) -> None:
     for average, current in zip(run.ema.parameters(), run.model.parameters(), strict=True):
         if average.is_floating_point() or average.is_complex():
             average.lerp_(current, 1 - decay)
-    for kept, current in zip(run.ema.buffers(), run.model.buffers(), strict=True):
-        kept.copy_(current)
+    for kept, buffer in zip(run.ema.buffers(), run.model.buffers(), strict=True):
+        kept.copy_(buffer)
     run.losses.append(loss)
     run.random_state, run.is_whole = generator.get_state(), True
 
