@@ -32,10 +32,11 @@ FEWER = {
         '"] * 4': '"] * 2',
     },
     "03": {
-        "bundled = {}": 'bundled = {"per_class": 1}',
+        "bundled = {}": 'bundled = {"classes": ["fox", "owl"], "per_class": 3}',
         "steps=5500, batch_size=64": "steps=12, batch_size=4",
         "steps=50,": "steps=3,",
-        "[label] * 32, steps=20": "[label] * 8, steps=3",
+        "split.float(), 32": "split.float(), 4",
+        "[label] * 32, steps=10": "[label] * 8, steps=3",
     },
     "04": {
         ', "balloon", "volcano", "strawberry"]': "]",
