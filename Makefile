@@ -80,10 +80,10 @@ test-native: setup
 	$(RUN) pytest tests/test_native_runtime.py -m native $(ARGS)
 
 test-card: setup
-	$(RUN) pytest tests/test_ttnn_accuracy.py -m card $(ARGS)
+	$(RUN) pytest tests/test_ttnn_rules.py tests/test_ttnn_accuracy.py -m card $(ARGS)
 
 test-simulator: setup
-	$(RUN) pytest tests/test_ttnn_accuracy.py -m simulator $(ARGS)
+	$(RUN) pytest tests/test_ttnn_rules.py tests/test_ttnn_accuracy.py -m simulator $(ARGS)
 
 simulator: setup
 	@$(VENV)/bin/python scripts/get_simulator.py

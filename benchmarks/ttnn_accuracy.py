@@ -4,9 +4,15 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import diffusers
+import timm
 import torch
+import transformers
+from PIL import Image
+from small_models import small
 
 import ditlab
 from ditlab import tenstorrent, training
@@ -16,6 +22,11 @@ type Pair = tuple[torch.Tensor, torch.Tensor]  # from ttnn, and from torch
 
 def pcc(a: torch.Tensor, b: torch.Tensor) -> float:
     return torch.corrcoef(torch.stack([a.flatten(), b.flatten()]).double())[0, 1].item()
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """PCC is blind to a wrong scale or offset, and this is not."""
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def mini_dit() -> Any:
@@ -40,10 +51,11 @@ def dit_sample(session: Any, **precision: str) -> Pair:
     )
 
 
-def decoder(name: str) -> Callable[..., Pair]:
+def decoder(name: str, side: int = 16) -> Callable[..., Pair]:
     def decode(session: Any, **precision: str) -> Pair:
         vae = ditlab.load_vae(name, device="cpu")
         latents = ditlab.sample_latents(mini_dit(), "fox", steps=10) / vae.config.scaling_factor
+        latents = latents[..., 8 - side // 2 : 8 + side // 2, 8 - side // 2 : 8 + side // 2]
         ported = tenstorrent.to_ttnn(vae, session, **precision)
         return ported.decode(latents).sample, vae.decode(latents).sample
 
@@ -86,14 +98,107 @@ def flux_forward(session: Any, **precision: str) -> Pair:
     return ported(**calls[5])[0], pipe.transformer(**calls[5])[0]
 
 
-# Name: what computes it, and the PCC that it must reach.
-CASES: dict[str, tuple[Callable[..., Pair], float]] = {
-    "dit-forward": (dit_forward, 0.9995),
-    "dit-sample": (dit_sample, 0.99),
-    "tiny-decoder": (decoder("tiny"), 0.995),
-    "sd-decoder": (decoder("ema"), 0.99),
-    "xl-block": (xl_block, 0.999),
-    "flux-forward": (flux_forward, 0.997),
+def flux_picture(session: Any, **precision: str) -> Pair:
+    """From prompt to picture, with both text encoders and the tiny decoder in ttnn too."""
+    pipe = ditlab.load_flux("mini", vae="tiny", device="cpu")
+    pipe.load_lora_weights(ditlab.data_path("mini_flux/four_steps.safetensors"))
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+
+    def draw() -> torch.Tensor:
+        options = {"num_inference_steps": 4, "height": 128, "width": 128, "output_type": "pt"}
+        seed = torch.Generator().manual_seed(0)
+        return 2 * pipe("a big fox in a meadow", generator=seed, **options).images - 1
+
+    expected = draw()
+    for name in ("text_encoder", "text_encoder_2", "transformer", "vae"):
+        setattr(pipe, name, tenstorrent.to_ttnn(getattr(pipe, name), session, **precision))
+    return draw(), expected
+
+
+def both(make: Callable[[], tuple[Any, dict[str, Any]]]) -> Callable[..., Pair]:
+    """Compare the first output of a model, for the keywords that come with it."""
+
+    def compare(session: Any, **precision: str) -> Pair:
+        model, inputs = make()
+        outputs = tenstorrent.to_ttnn(model, session, **precision)(**inputs), model(**inputs)
+        found, expected = (x if torch.is_tensor(x) else x[0] for x in outputs)
+        return found, expected
+
+    return compare
+
+
+def picture(side: int) -> torch.Tensor:
+    """A bundled training picture, (1, 3, side, side), from -1 to 1."""
+    with Image.open(ditlab.data_path("star/00.png")) as opened:
+        return ditlab.to_pixels([opened.convert("RGB").resize((side, side))])
+
+
+def cifar_unet() -> Any:
+    return diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32")
+
+
+def unet() -> tuple[Any, dict[str, Any]]:
+    noise = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    return cifar_unet(), {
+        "sample": 0.28 * picture(32) + 0.96 * noise,
+        "timestep": torch.tensor(500),
+    }
+
+
+def unet_picture(session: Any, **precision: str) -> Pair:
+    """Ten DDIM steps, by diffusers' own loop."""
+    model, scheduler = (
+        cifar_unet(),
+        diffusers.DDIMScheduler.from_pretrained("google/ddpm-cifar10-32"),
+    )
+
+    def draw(unet: Any) -> torch.Tensor:
+        x = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+        scheduler.set_timesteps(10)
+        for t in scheduler.timesteps:
+            x = scheduler.step(unet(x, t).sample, t, x).prev_sample
+        return x
+
+    return draw(tenstorrent.to_ttnn(model, session, **precision)), draw(model)
+
+
+def dinov2() -> tuple[Any, dict[str, Any]]:
+    return transformers.AutoModel.from_pretrained("facebook/dinov2-small"), {
+        "pixel_values": picture(70)
+    }
+
+
+def resnet() -> tuple[Any, dict[str, Any]]:
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), {"x": picture(64)}
+
+
+def t5() -> tuple[Any, dict[str, Any]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    tokens = tokenizer(
+        "a big fox in a meadow", padding="max_length", max_length=16, return_tensors="pt"
+    )
+    return transformers.T5EncoderModel.from_pretrained("google-t5/t5-small"), dict(tokens)
+
+
+# Name: what computes it, the PCC that it must reach, and the relative error that it may have.
+CASES: dict[str, tuple[Callable[..., Pair], float, float]] = {
+    "dit-forward": (dit_forward, 0.9995, 0.03),
+    "dit-sample": (dit_sample, 0.99, 0.14),
+    "xl-block": (xl_block, 0.999, 0.044),
+    "tiny-decoder": (decoder("tiny"), 0.995, 0.1),
+    "sd-decoder": (decoder("ema", side=4), 0.99, 0.14),
+    "flux-forward": (flux_forward, 0.997, 0.077),
+    "flux-picture": (flux_picture, 0.99, 0.14),
+    "unet": (both(unet), 0.9999, 0.02),
+    "unet-picture": (unet_picture, 0.99, 0.14),
+    "dinov2": (both(dinov2), 0.998, 0.07),
+    "resnet": (both(resnet), 0.998, 0.07),
+    "t5": (both(t5), 0.998, 0.07),
+    **{
+        name.lower(): (both(partial(small, name)), 0.999, 0.05)
+        for name in ("SD3", "PixArt", "Sana")
+    },
 }
 
 
@@ -107,15 +212,18 @@ def main() -> None:
     with tenstorrent.open_session() as session:
         print(session, f"with {args.weights} weights, at {args.fidelity}")
         for name in args.cases or CASES:
-            (compute, goal), start = CASES[name], time.perf_counter()
+            (compute, goal, most), start = CASES[name], time.process_time()
             found, expected = compute(session, weights=args.weights, fidelity=args.fidelity)
-            score, error = pcc(found, expected), (found - expected).norm() / expected.norm()
+            score, error = pcc(found, expected), relative_error(found, expected)
             print(
-                f"{name:13} PCC {score:.6f} (goal {goal}), relative error {error:.4f}, "
-                f"{time.perf_counter() - start:.0f} s",
+                f"{name:13} PCC {score:.6f} (goal {goal}), relative error {error:.4f} "
+                f"(goal {most}), {time.process_time() - start:.0f} CPU seconds",
                 flush=True,
             )
-            short += [] if score >= goal else [name]
+            short += [] if score >= goal and error <= most else [name]
+            if name.endswith("-picture"):  # ttnn's on the left, and torch's on the right
+                (pair,) = ditlab.to_pictures(torch.cat([found, expected], dim=-1))
+                pair.save(ditlab.output_path(f"{name.replace('-', '_')}.png"))
     sys.exit(f"Below the goal: {', '.join(short)}" if short else 0)
 
 

@@ -1,10 +1,11 @@
 """Count the ops, the simulated cycles and the peak L1 of one DiT block. Needs the simulator.
 
 The simulator prints its count of cycles as its process ends. So each figure is the difference
-between two processes: one that runs the block, and one that only prepares it.
+between two processes: one that runs the block twice, and one that runs it once.
 """
 
 import argparse
+import copy
 import re
 import subprocess
 import sys
@@ -17,9 +18,10 @@ from ttnn_accuracy import condition_of, mini_dit, pcc, random_xl_block
 from ditlab import tenstorrent
 
 # Name: the arguments of to_ttnn, or None for the block as notebook 06 writes it.
-FORMS: dict[str, dict[str, str] | None] = {
+FORMS: dict[str, dict[str, Any] | None] = {
+    "tuned": {},
+    "general": {"tuned": False},
     "first port": None,
-    "to_ttnn": {},
     "bfloat8_b": {"weights": "bfloat8_b"},
     "bfloat8_b, LoFi": {"weights": "bfloat8_b", "fidelity": "LoFi"},
 }
@@ -63,6 +65,19 @@ def first_port(block: Any, session: Any) -> Callable[..., Any]:
     return run
 
 
+class Conditioned(torch.nn.Module):
+    """A block that takes SiLU of the condition, as the tuned one does, so both do the same work."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block = copy.deepcopy(block)
+        self.block.norm1.silu = torch.nn.Identity()
+        self.block.norm1.emb.forward = lambda condition, *_, **__: condition[:, 0]
+
+    def forward(self, x: torch.Tensor, condition: torch.Tensor) -> torch.Tensor:
+        return self.block(x, timestep=condition)
+
+
 def case(size: str) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return a block, with tokens, timesteps and labels."""
     if size == "xl":
@@ -73,23 +88,21 @@ def case(size: str) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 @torch.no_grad()
-def child(size: str, form: str, runs: bool) -> None:
+def child(size: str, form: str, twice: bool) -> None:
     block, x, t, y = case(size)
     x, options = x.bfloat16().float(), FORMS[form]
     with tenstorrent.open_session() as session:
         if session.place != "simulator":
             sys.exit("Only the simulator counts cycles. See docs/tenstorrent.md.")
-        tt, is_first = session.ops, options is None
-        run = (
-            first_port(block, session)
-            if is_first
-            else tenstorrent.to_ttnn(block, session, **options or {})
-        )
-        # Every block has the same SiLU of the condition, so neither form is charged for it.
+        tt, model = session.ops, Conditioned(block) if form == "general" else block
+        if options is None:
+            run = first_port(block, session)
+        else:
+            run = tenstorrent.to_ttnn(model, session, **options)
+        # Every block has the same SiLU of the condition, so no form is charged for it.
         tokens, condition = session.put(x), tt.silu(session.put(condition_of(block, t, y)))
-        if not runs:
-            session.get(tokens)
-            return
+        if twice:
+            run(tokens, condition)
         tt.graph.begin_graph_capture(tt.graph.RunMode.NORMAL)
         output = run(tokens, condition)
         graph = tt.graph.end_graph_capture()
@@ -100,8 +113,8 @@ def child(size: str, form: str, runs: bool) -> None:
         print(f"Found: {kernels:4} {peak / 1024:11.0f} {score:9.5f}", flush=True)
 
 
-def measure(size: str, form: str, runs: bool) -> tuple[int, str]:
-    command = [sys.executable, __file__, size, "--child", form, *["--runs"] * runs]
+def measure(size: str, form: str, twice: bool) -> tuple[int, str]:
+    command = [sys.executable, __file__, size, "--child", form, *["--twice"] * twice]
     done = subprocess.run(command, capture_output=True, text=True)
     cycles = re.search(r"^\[(\d+)\] [\d.]+ seconds", done.stdout, re.MULTILINE)
     if done.returncode or not cycles:
@@ -112,17 +125,18 @@ def measure(size: str, form: str, runs: bool) -> tuple[int, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=["mini", "xl"])
+    parser.add_argument("--forms", nargs="+", choices=[*FORMS], default=[*FORMS])
     parser.add_argument("--child", choices=[*FORMS], help=argparse.SUPPRESS)
-    parser.add_argument("--runs", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--twice", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        return child(args.size, args.child, args.runs)
-    print(f"{'Form':16}  Cycles  Share  Ops  L1 kB/core       PCC")
+        return child(args.size, args.child, args.twice)
+    print(f"{'Form':16}  Cycles  Ratio  Ops  L1 kB/core       PCC")
     first = 0
-    for form in FORMS:
-        (total, found), (idle, _) = measure(args.size, form, True), measure(args.size, form, False)
-        first = first or total - idle
-        print(f"{form:16}{total - idle:8,} {(total - idle) / first:6.0%} {found}", flush=True)
+    for form in args.forms:
+        (total, found), (once, _) = measure(args.size, form, True), measure(args.size, form, False)
+        first = first or total - once
+        print(f"{form:16}{total - once:8,} {(total - once) / first:6.2f} {found}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import ditlab
@@ -47,3 +49,29 @@ def quick_xla():
     config.update("jax_disable_most_optimizations", True)
     yield
     config.update("jax_disable_most_optimizations", False)
+
+
+TTNN_PLACES = [
+    pytest.param("golden functions", id="golden"),
+    pytest.param("simulator", marks=pytest.mark.simulator),
+    pytest.param("card", marks=pytest.mark.card),
+]
+
+
+@pytest.fixture(scope="module", params=TTNN_PLACES)
+def ttnn_session(request):
+    """The same tests run on the golden functions, the simulator and a card."""
+    place = request.param
+    library = os.environ.get("TT_METAL_SIMULATOR") or ditlab.tenstorrent.simulator_path()
+    if place == "card" and not ditlab.tenstorrent.has_card():
+        pytest.skip("no Tenstorrent card was found")
+    if place == "simulator" and ditlab.tenstorrent.has_card():
+        pytest.skip("a card comes before the simulator: run `make test-card`")
+    if place == "simulator" and not (isinstance(library, str) or library.is_file()):
+        pytest.skip("there is no simulator: run `make simulator`, or set TT_METAL_SIMULATOR")
+    with pytest.MonkeyPatch.context() as patch:
+        if place == "simulator":
+            patch.setenv("TT_METAL_SIMULATOR", str(library))
+        with ditlab.tenstorrent.open_session({"golden functions": False}.get(place)) as opened:
+            assert opened.place == place
+            yield opened

@@ -12,7 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ditlab import tenstorrent
-from ditlab.tenstorrent import _download, _simulator
+from ditlab.tenstorrent import _setup
 from support import needs_ttnn
 
 LIBRARY = "ttsim/releases/download/v1.10.0/libttsim_bh.so"
@@ -33,8 +33,8 @@ def releases(tmp_path, monkeypatch):
     served, archive = tmp_path / "served", io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:xz") as files:
         entry = tarfile.TarInfo(COMPILER)
-        entry.mode = 0o755
-        files.addfile(entry)
+        entry.mode, entry.size = 0o755, 1
+        files.addfile(entry, io.BytesIO(b"#"))
     digest = "sha256:" + write(served / LIBRARY, b"a stand-in")
     listing = {"assets": [{"name": "libttsim_bh.so", "digest": digest}]}
     write(served / LISTING, json.dumps(listing).encode())
@@ -42,6 +42,7 @@ def releases(tmp_path, monkeypatch):
     facts["x86_64_debian_txz_hash"] = write(served / SFPI, archive.getvalue())
     with zipfile.ZipFile(tmp_path / "ttnn-0.76.0-py3-none-any.whl", "w") as wheel:
         for name, text in {
+            "/__init__.py": "#",
             "/tt_metal/sfpi-version": "".join(f"sfpi_{k}='{v}'\n" for k, v in facts.items()),
             "/tt_metal/soc_descriptors/blackhole_140_arch.yaml": "grid: {}",
             "-0.76.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: ttnn\nVersion: 0.76.0",
@@ -56,7 +57,7 @@ def releases(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for name in ("_RELEASES", "_API"):
-            monkeypatch.setattr(_download, name, f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setattr(_setup, name, f"http://127.0.0.1:{server.server_port}")
         yield served
         server.shutdown()
 
@@ -72,6 +73,15 @@ def test_it_installs_all_three_once(releases):
 
 
 @pytest.mark.slow
+def test_a_broken_install_is_mended_and_a_killed_one_cleared(releases):
+    library = tenstorrent.simulator_path()
+    write(library, b"alone, without its ttnn")
+    write(library.parents[1] / ".partial-killed" / library.parent.name / library.name, b"half")
+    assert tenstorrent.install_simulator().read_bytes() == b"a stand-in"
+    assert [*library.parents[1].iterdir()] == [library.parent]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "content", "words"),
     [
@@ -79,6 +89,7 @@ def test_it_installs_all_three_once(releases):
         (SFPI, b"changed", "the published one is"),
         (LIBRARY, None, "Could not download .*404"),
         (LISTING, b'{"assets": []}', "lists no hash"),
+        (LISTING, b"<html>Please log in", "Please log in.*log-in page"),
     ],
 )
 def test_a_bad_download_installs_nothing(releases, file, content, words):
@@ -96,7 +107,7 @@ def test_each_fault_of_a_set_up_is_named_and_the_process_lives(tmp_path, monkeyp
     monkeypatch.setenv("TT_METAL_SIMULATOR", str(library))
     monkeypatch.setenv("TT_METAL_RUNTIME_ROOT", str(tmp_path / "root"))
     monkeypatch.setenv("DITLAB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_simulator, "_SYSTEM_SFPI", tmp_path / "none")
+    monkeypatch.setattr(_setup, "_SYSTEM_SFPI", tmp_path / "none")
 
     def assert_refused(words):
         with pytest.raises(OSError, match=words), tenstorrent.open_session():
@@ -112,7 +123,7 @@ def test_each_fault_of_a_set_up_is_named_and_the_process_lives(tmp_path, monkeyp
     assert_refused(r"does not work with ttnn 0\.\d+.* with sfpi:1\.2\.3. The tested set")
     # As the simulator does when ttnn asks for an instruction that it lacks.
     dies = "import os; print('[7] ERROR: UnsupportedFunctionality: x', flush=True); os._exit(1)"
-    monkeypatch.setattr(_simulator, "_TRIAL", dies)
+    monkeypatch.setattr(_setup, "_TRIAL", dies)
     assert_refused("A trial said:\n.*UnsupportedFunctionality")
     (tmp_path / "site-packages" / "ttnn").mkdir(parents=True)
     assert_refused("Another ttnn was imported")

@@ -1,6 +1,7 @@
 """Sessions, number formats and porting plans."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -9,25 +10,40 @@ import pytest
 import torch
 
 from ditlab import tenstorrent
-from ditlab.tenstorrent import _ttnn
+from ditlab.tenstorrent import _setup
 from support import needs_ttnn
 
 
 @needs_ttnn
 def test_a_card_comes_first_and_is_closed_after_an_error(tmp_path, monkeypatch):
     ttnn, closed, card = tenstorrent.import_ttnn(), [], Mock()
-    monkeypatch.setattr(_ttnn, "DRIVER", tmp_path)
+    monkeypatch.setattr(_setup, "DRIVER", tmp_path)
     with pytest.raises(OSError, match="No Tenstorrent card"), tenstorrent.open_session(card=True):
         pass
     with tenstorrent.open_session() as session:
         assert (repr(session), session.on_card) == ("<ttnn on the golden functions>", False)
+        assert session.arithmetic("HiFi4").math_fidelity == ttnn.MathFidelity.HiFi4
     (tmp_path / "0").touch()
     monkeypatch.setenv("TT_METAL_SIMULATOR", "ignored.so")
     monkeypatch.setattr(ttnn, "open_device", lambda **_: card)
     monkeypatch.setattr(ttnn, "close_device", closed.append)
+    monkeypatch.setattr(_setup, "_SYSTEM_SFPI", tmp_path)
+    monkeypatch.delenv("TT_LOGGER_LEVEL", raising=False)
+    with pytest.raises(OSError, match=r"neither.*Install SFPI 7\."), tenstorrent.open_session():
+        pass
+    (compiler := tmp_path / _setup.COMPILER).parent.mkdir(parents=True)
+    compiler.write_text("#!/bin/sh\necho 'g++ (tenstorrent/sfpi:7.67.0[761]) 15.1.0'")
+    compiler.chmod(0o755)
+    with pytest.raises(OSError, match=r"needs SFPI.*7\.67") as refusal, tenstorrent.open_session():
+        pass
+    wanted = re.search(r"needs SFPI ([\d.]+),", str(refusal.value))[1]
+    compiler.write_text(compiler.read_text().replace("7.67.0", wanted))
+    card.arch.return_value = ttnn.device.Arch.WORMHOLE_B0
     with pytest.raises(KeyboardInterrupt), tenstorrent.open_session() as session:
         assert (session.ops, session.place, session.on_card) == (ttnn, "card", True)
         assert "TT_METAL_SIMULATOR" not in os.environ
+        assert os.environ["TT_LOGGER_LEVEL"] == "warning"
+        assert session.arithmetic("HiFi4").math_fidelity == ttnn.MathFidelity.HiFi3
         raise KeyboardInterrupt
     assert closed == [card] and os.environ["TT_METAL_SIMULATOR"] == "ignored.so"
     with pytest.raises(ValueError, match="session is closed"):
@@ -42,7 +58,7 @@ def test_a_plan_tells_einsums_apart_and_counts_padding():
         return torch.einsum("ij->i", torch.nn.functional.dropout(turned, training=False)).relu_()
 
     table = tenstorrent.plan(tenstorrent.trace(work, torch.ones(16, 64), torch.ones(64, 32)))
-    assert table.drop(columns="padding").to_numpy().tolist() == [
+    assert table.drop(columns=["padding", "status"]).to_numpy().tolist() == [
         ["einsum", 1, 2 * 16 * 64 * 32, "ttnn.matmul"],
         ["dropout", 1, 0, None],
         ["einsum", 1, 0, "ttnn.permute"],
@@ -50,6 +66,8 @@ def test_a_plan_tells_einsums_apart_and_counts_padding():
         ["relu_", 1, 0, "ttnn.relu"],
     ]
     assert table.padding[0] == 0.25
+    least = tenstorrent.plan(tenstorrent.trace(torch.min, torch.ones(4, 4), torch.ones(4, 4)))
+    assert [*least.ttnn] == ["ttnn.minimum"]
     with pytest.raises(ValueError, match=r"what tenstorrent\.trace returned"):
         tenstorrent.plan(table)
 
@@ -62,9 +80,9 @@ def test_the_plans_of_real_models():
         found = tenstorrent.trace(model, *inputs)
         plans[name] = table = tenstorrent.plan(found).set_index("op")
         assert (table.calls.sum(), table.flops.sum()) == (len(found.ops), found.ops.flops.sum())
-        assert [*table.index[table.ttnn.isna()]] == ["dropout"]
+        assert set(table.status) == {"ported"}
     assert plans["dit"].padding["scaled_dot_product_attention"] == 1 - 72 / 96
-    assert plans["vae"].padding["conv2d"] < 0.01
+    assert plans["vae"].padding["conv2d"].iloc[0] < 0.01
 
 
 @needs_ttnn

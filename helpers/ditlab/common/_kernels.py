@@ -74,6 +74,16 @@ def written_by(op: Any, args: Any) -> list[Any]:
     return [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
 
 
+def writes(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def schema_of(op: Any) -> list[tuple[str, Any]]:
+    """Return the name and the default of each argument, or nothing for what is not a torch op."""
+    arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()
+    return [(argument.name, argument.default_value) for argument in arguments]
+
+
 @functools.cache
 def decomposition(op: Any) -> Any:
     """Return the function that writes an op such as `linear` as simpler ones, if there is one."""

@@ -1,19 +1,25 @@
 """Run ttnn code on a card, on Tenstorrent's simulator, or on ttnn's own torch references."""
 
+import functools
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
 
-from ditlab.tenstorrent import _golden
-from ditlab.tenstorrent._simulator import checked_settings
-from ditlab.tenstorrent._ttnn import DRIVER, has_card, import_ttnn, quiet, simulator_library
+from ditlab.common._files import data_path
+from ditlab.tenstorrent import _setup
+from ditlab.tenstorrent._setup import environment, has_card, import_ttnn, simulator_library
 
 TILE = 32
+_STORED = (torch.float32, torch.bool)  # results that the chip keeps as bfloat16
 _L1_SMALL = 32 * 1024  # bytes in each core for the small tables of ops such as convolution
-_BLACKHOLE_GRID = (13, 10)
+_MOST_ATTENTION_NUMBERS = 256 * 96  # in one chunk of keys, so that the kernel's buffers fit in L1
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +35,7 @@ class Session:
         place: "card", "simulator" or "golden functions".
         device: ttnn's device, or None.
         grid: the cores that compute, across and down.
+        chip: "blackhole" or "wormhole_b0".
     """
 
     ops: Any
@@ -37,14 +44,58 @@ class Session:
     on_card: bool
     place: str = "golden functions"
     device: Any = None
-    grid: tuple[int, int] = _BLACKHOLE_GRID
+    grid: tuple[int, int] = (13, 10)
+    chip: str = "blackhole"
 
     def __repr__(self) -> str:
         return f"<ttnn on the {self.place}>"
 
+    def arithmetic(self, fidelity: str = "HiFi2") -> Any:
+        """Return a `compute_kernel_config` that multiplies at this fidelity, and sums in float32.
+
+        In bfloat16, a long dot product is five times as far off. A Wormhole gets HiFi3 for HiFi4,
+        which with such sums meets a bug in that chip (tt-metal's issue 38306).
+        """
+        if fidelity == "HiFi4" and self.chip.startswith("wormhole"):
+            fidelity = "HiFi3"
+        return self.ops.WormholeComputeKernelConfig(  # Blackhole takes the same class
+            math_fidelity=getattr(self.ops.MathFidelity, fidelity),
+            math_approx_mode=False,
+            fp32_dest_acc_en=True,
+            packer_l1_acc=True,
+        )
+
+
+class InSession:
+    """A whole model in ttnn. Like the original, it takes and returns torch tensors."""
+
+    device, dtype, training = torch.device("cpu"), torch.float32, False
+
+    def _stay(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "A ttnn model lives in its session, and cannot be moved, copied or saved. Do that "
+            "with the original, and call to_ttnn again."
+        )
+
+    to = cuda = half = bfloat16 = train = __reduce_ex__ = __deepcopy__ = _stay
+    state_dict = load_state_dict = save_pretrained = _stay
+
+
+def attention_config(tt: Any, cores: Any, keys: int, head_size: int) -> Any:
+    """Return attention's `program_config`. Each chunk of keys costs a softmax, so it takes few."""
+    chunk = TILE
+    while chunk < keys and 2 * chunk * head_size <= _MOST_ATTENTION_NUMBERS:
+        chunk *= 2
+    return tt.SDPAProgramConfig(
+        compute_with_storage_grid_size=cores,
+        q_chunk_size=TILE,
+        k_chunk_size=chunk,
+        exp_approx_mode=False,
+    )
+
 
 @contextmanager
-def _on_device(place: str) -> Iterator[Session]:
+def on_device(place: str) -> Iterator[Session]:
     ttnn, is_open = import_ttnn(), True
     device = ttnn.open_device(device_id=0, l1_small_size=_L1_SMALL)
 
@@ -54,7 +105,7 @@ def _on_device(place: str) -> Iterator[Session]:
 
     def put(tensor: torch.Tensor, dtype: str = "bfloat16", *, on_host: bool = False) -> Any:
         check_open()
-        plain = tensor.detach().cpu().contiguous()
+        plain = tensor.detach().cpu().float().contiguous()
         if on_host:  # for conv2d, which tiles and converts its weights itself
             return ttnn.from_torch(plain, dtype=ttnn.bfloat16)
         kind = getattr(ttnn, dtype)
@@ -62,11 +113,11 @@ def _on_device(place: str) -> Iterator[Session]:
 
     def get(tensor: Any) -> torch.Tensor:
         check_open()
-        return ttnn.to_torch(tensor).as_subclass(torch.Tensor).float()
+        return _plain(ttnn.to_torch(tensor))
 
     try:
-        grid = device.compute_with_storage_grid_size()
-        yield Session(ttnn, put, get, place == "card", place, device, (grid.x, grid.y))
+        grid, chip = device.compute_with_storage_grid_size(), device.arch().name.lower()
+        yield Session(ttnn, put, get, place == "card", place, device, (grid.x, grid.y), chip)
     finally:
         is_open = False
         ttnn.close_device(device)
@@ -81,12 +132,129 @@ def open_session(card: bool | None = None) -> Iterator[Session]:
     """
     ttnn = import_ttnn()
     if card and not has_card():
-        raise OSError(f"No Tenstorrent card was found in {DRIVER}. See docs/tenstorrent.md.")
+        raise OSError(f"No Tenstorrent card was found in {_setup.DRIVER}. See docs/tenstorrent.md.")
     if card is not False and has_card():
-        with quiet(TT_METAL_SIMULATOR=None), _on_device("card") as session:
+        _setup.check_compiler(Path(ttnn.__file__).parent)
+        with environment(TT_METAL_SIMULATOR=None), on_device("card") as session:
             yield session
     elif card is None and (library := simulator_library()):
-        with quiet(**checked_settings(library)), _on_device("simulator") as session:
+        with environment(**_setup.simulator_settings(library)), on_device("simulator") as session:
             yield session
     else:
-        yield Session(_golden.Ops(ttnn), _golden.put, _golden.get, False)
+        yield Session(_Golden(ttnn), _put_on_no_device, _plain, False)
+
+
+def mock_settings(card: str, ttnn: Path, folder: Path) -> dict[str, str]:
+    """Return the environment in which a new process opens a mock card, with its files in `folder`.
+
+    ttnn builds each op's kernels even there, so it gets a stand-in compiler that makes empty ones.
+    """
+    (compiler := folder / "runtime/sfpi" / _setup.COMPILER).parent.mkdir(parents=True)
+    shutil.copyfile(data_path("tenstorrent/stand_in_compiler.sh"), compiler)
+    compiler.chmod(0o755)
+    for name in ("tt_metal", "ttnn", "runtime/hw"):
+        (folder / name).symlink_to(ttnn / name)
+    return {
+        "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(data_path(f"tenstorrent/{card}.yaml")),
+        "TT_METAL_RUNTIME_ROOT": str(folder),
+        "TT_METAL_CACHE": str(folder / "cache"),
+        "TT_METAL_LOGS_PATH": str(folder),
+        "TT_METAL_SLOW_DISPATCH_MODE": "1",
+        "TT_METAL_INSPECTOR_RPC": "0",
+    }
+
+
+def round_trip(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """Convert a tensor to tiles of a type such as `ttnn.bfloat8_b`, and back. Needs no card."""
+    ttnn, library = import_ttnn(), simulator_library()
+    # ttnn packs tiles for a particular chip, so without one it must be told what to assume.
+    mock = {"TT_METAL_MOCK_CLUSTER_DESC_PATH": str(data_path("tenstorrent/n150.yaml"))}
+    chip = {} if has_card() else _setup.simulator_settings(library) if library else mock
+    with environment(**{name: os.environ.get(name, value) for name, value in chip.items()}):
+        plain = tensor.detach().float().cpu().contiguous()
+        tiles = ttnn.from_torch(torch.atleast_2d(plain), dtype=dtype, layout=ttnn.TILE_LAYOUT)
+        return _plain(ttnn.to_torch(tiles)).reshape(tensor.shape).to(tensor)
+
+
+def _put_on_no_device(tensor: torch.Tensor, dtype: str = "bfloat16", on_host: bool = False) -> Any:
+    plain = tensor.detach().cpu()
+    if dtype != "bfloat16":
+        # A convolution's weights become a matrix with a column for each output channel.
+        matrix = round_trip(plain.flatten(1).T if on_host else plain, getattr(import_ttnn(), dtype))
+        plain = matrix.T.reshape(plain.shape) if on_host else matrix
+    return plain.to(torch.bfloat16, copy=True)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor.as_subclass(tensor, torch.Tensor).float()
+
+
+class _Golden:
+    """A view of ttnn, or of one of its modules, whose ops are their golden functions."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        found, decorators = getattr(self._module, name), import_ttnn().decorators
+        if isinstance(found, ModuleType):
+            return _Golden(found)
+        if not isinstance(found, decorators.Operation | decorators.FastOperation):
+            return found
+        if not found.golden_function:
+            raise ValueError(
+                f"This ttnn has no golden function for {name}. If it is the simulator's older "
+                "ttnn, unset TT_METAL_SIMULATOR and restart Python."
+            )
+        return functools.partial(_call_golden, found)
+
+
+def _call_golden(op: Any, /, *args: Any, **options: Any) -> Any:
+    tracer, name = import_ttnn().tracer, op.python_fully_qualified_name
+    tensors: list[torch.Tensor] = []
+    _map(tensors.append, (args, options))
+    is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
+    golden = op.golden_function
+    if name in ("ttnn.max_pool2d", "ttnn.avg_pool2d"):
+        golden = functools.partial(_pool, getattr(torch.nn.functional, name.removeprefix("ttnn.")))
+
+    def compute(*args: Any, **options: Any) -> Any:
+        """Compute in float32 and store bfloat16, as the chip does. Many CPUs are slow otherwise."""
+        args, options = _map(
+            lambda x: _plain(x) if x.dtype == torch.bfloat16 else x, (args, options)
+        )
+        result = golden(*args, **options)
+        return _map(lambda x: x.bfloat16() if is_narrow and x.dtype in _STORED else x, result)
+
+    if tracer.ENABLE_TRACER and tracer.TracedTorchTensor in map(type, tensors):
+        compute = tracer.trace_ttnn_operation(name, compute)  # be one node, as on a device
+    result = compute(*args, **options)
+    if options.get("return_weights_and_bias"):  # which the golden function leaves out
+        return result[0], (options["weight_tensor"], options.get("bias_tensor"))
+    return result
+
+
+def _pool(
+    pool: Callable[..., torch.Tensor],
+    input_tensor: torch.Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    *window: Any,
+    **options: Any,
+) -> torch.Tensor:
+    """ttnn 0.81's golden functions for pooling import its `tests` folder, which the wheel lacks."""
+    pictures = input_tensor.reshape(batch_size, input_h, input_w, channels).permute(0, 3, 1, 2)
+    known = "kernel_size stride padding dilation ceil_mode count_include_pad divisor_override"
+    pooled = pool(pictures, *window, **{k: v for k, v in options.items() if k in known.split()})
+    return pooled.permute(0, 2, 3, 1).reshape(1, 1, -1, channels)
+
+
+def _map(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Change each tensor. Lists become tuples, since the tracer does not follow a list."""
+    if type(value) in (list, tuple):
+        return tuple(_map(change, item) for item in value)
+    if type(value) is dict:
+        return {name: _map(change, item) for name, item in value.items()}
+    return change(value) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,342 @@
+"""A ttnn program in the making: its calls, its tensors, and its Python source."""
+
+import base64
+import dataclasses
+import itertools
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+
+type Shape = Sequence[int]
+
+_SOURCE = '''"""{title}, in ttnn ops. It is for inputs of the shapes in `run`."""
+
+{imports}
+
+aten = torch.ops.aten
+
+
+def prepare(session, weights):
+    """Fold what depends on no input, and send the weights to the device."""
+    put, w = session.put, {{}}
+{prepare}
+    return w
+
+
+def run(session, w, {names}):
+    """{shapes}"""
+    tt, put, get = session.ops, session.put, session.get
+    arithmetic, exact = session.arithmetic("{fidelity}"), session.arithmetic("HiFi4")
+    grid, cores = tt.CoreGrid(x=session.grid[0], y=session.grid[1]), tt.CoreCoord(*session.grid)
+{run}
+    return {result}
+
+
+def forward(session, weights, *inputs, **keywords):
+    """`weights` is the model's state_dict(). To call it often, keep what `prepare` returns."""
+    given = []
+    torch.fx.node.map_aggregate((inputs, sorted(keywords.items())), given.append)
+    return run(session, prepare(session, weights), *filter(torch.is_tensor, given))
+'''
+_CONSTANTS = """
+
+# The model's tensors that are not in its state_dict()
+constants = safetensors.torch.load(base64.b85decode({!r}))
+"""
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A line of the program. `function` is a name, or an expression with a {} for each argument."""
+
+    function: str
+    args: tuple[Any, ...] = ()
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    module: str = ""
+    constant: bool = False  # it depends on no input
+    inline: bool = False  # it is written where it is used
+    shared: bool = False  # several ops read its result, so none may be fused into it
+    operands: tuple[Any, ...] = ()  # as its rule got them, for a later rule that fuses it
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor as torch sees it: a view of the result of a call, which has the shape `stored`.
+
+    In torch a reshape or a transpose is free, and on the chip it moves data. So they only change
+    `view`, a meta tensor, until an op needs the data in another order. That keeps feature maps
+    channels-last from one convolution to the next.
+    """
+
+    program: "Program"
+    call: Call
+    stored: tuple[int, ...]
+    view: torch.Tensor
+    on_device: bool = False
+    is_activation: bool = False  # as opposed to weights, and to the ids and times that index them
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.view.shape)
+
+    def permute(self, *order: int) -> "Value":
+        return dataclasses.replace(self, view=self.view.permute(order))
+
+    def reshape(self, *shape: int) -> "Value":
+        try:
+            return dataclasses.replace(self, view=self.view.view(shape))
+        except RuntimeError:  # no strides can say it
+            view = self.view.reshape(shape)
+            stored = (1, 1, *view.shape)[-max(2, view.ndim) :]
+            return dataclasses.replace(self, call=self.arranged(stored), stored=stored, view=view)
+
+    def to_host(self) -> "Value":
+        call = self.program.emit("get", self.call) if self.on_device else self.call
+        return dataclasses.replace(self, call=call, on_device=False)
+
+    def arranged(self, shape: Shape) -> Call:
+        """Return the data in torch's order and with this shape, on the side where it is now."""
+        call, stored = self.call, self.stored
+
+        def apply(op: str, argument: Shape) -> Call:
+            if self.on_device:
+                return self.program.once(f"tt.{op}", call, tuple(argument))
+            return self.program.once(f"{{}}.{op}({{}})", call, tuple(argument), inline=True)
+
+        if not self.view.is_contiguous():
+            runs: list[tuple[int, int]] = []  # dimensions that move together: (size, stride)
+            for size, stride in zip(self.shape, self.view.stride(), strict=True):
+                if size > 1:
+                    joins = runs and runs[-1][1] == size * stride
+                    runs.append((size * runs.pop()[0] if joins else size, stride))
+            order = sorted(range(len(runs)), key=lambda dim: -runs[dim][1])
+            if (source := tuple(runs[dim][0] for dim in order)) != stored:
+                call = apply("reshape", source)
+            call = apply("permute", [order.index(dim) for dim in range(len(runs))])
+            stored = tuple(size for size, _ in runs)
+        return call if tuple(shape) == stored else apply("reshape", shape)
+
+    def tiles(self, shape: Shape | None = None, *dtype: str, **options: bool) -> Call:
+        """Return the data on the device, in torch's order. `dtype` and `options` go to `put`."""
+        call = self.arranged(self.shape if shape is None else shape)
+        return call if self.on_device else self.program.once("put", call, *dtype, **options)
+
+
+class Frame:
+    """Lays an op's operands out as `lead` lies in memory, so that `lead` need not move.
+
+    Its dimensions are grouped as they are stored, but split wherever `kind` tells two apart.
+    """
+
+    def __init__(self, lead: Value, shape: Shape, kind: Callable[[int], Any]) -> None:
+        self.rank, lead = len(shape), self._ranked(lead, len(shape))
+        self.order = sorted(range(self.rank), key=lambda dim: -lead.view.stride(dim))
+        edges, size = {*itertools.accumulate(lead.stored, operator.mul)}, 1
+        groups: list[list[int]] = []
+        for dim in (dim for dim in self.order if shape[dim] != 1 or kind(dim) is True):
+            if not groups or size in edges or kind(dim) != kind(groups[-1][-1]):
+                groups.append([])
+            groups[-1].append(dim)
+            size *= lead.shape[dim]
+        if [math.prod(lead.shape[d] for d in g) for g in groups] == [
+            n for n in lead.stored if n > 1
+        ]:
+            groups = [groups.pop(0) if size > 1 else [] for size in lead.stored]
+        self.groups = [[]] * (2 - len(groups)) + groups
+
+    @staticmethod
+    def _ranked(x: Value, rank: int) -> Value:
+        return x.reshape(*(1,) * (rank - len(x.shape)), *x.shape)
+
+    def sizes(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(math.prod(shape[dim] for dim in group) for group in self.groups)
+
+    def axis(self, dim: int) -> int:
+        return next(axis for axis, group in enumerate(self.groups) if dim in group)
+
+    def take(self, x: Any) -> Any:
+        if not isinstance(x, Value):
+            return x
+        x = self._ranked(x, self.rank)
+        return x.permute(*self.order).tiles(self.sizes(x.shape))
+
+    def give(self, tt: "Program", call: Call, shape: Shape) -> Value:
+        result = tt.value(call, self.sizes(shape)).reshape(*(shape[dim] for dim in self.order))
+        return result.permute(*map(self.order.index, range(self.rank)))
+
+
+class Name:
+    """Stands for a name in the source, such as `tt.add`. Calling it adds a line to the program."""
+
+    def __init__(self, program: "Program", text: str) -> None:
+        self._program, self._text = program, text
+
+    def __getattr__(self, name: str) -> "Name":
+        return Name(self._program, f"{self._text}.{name}")
+
+    def __call__(self, *args: Any, **options: Any) -> Call:
+        self._program.used.append(self._text)
+        args, given = torch.fx.node.map_aggregate(
+            (args, options), lambda x: x.tiles() if isinstance(x, Value) else x
+        )
+        return self._program.emit(
+            self._text, *args, inline=not any(_calls_in([args, given])), **given
+        )
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class Program:
+    """What a rule gets as `tt`: it has ttnn's names, and records the calls made to them."""
+
+    def __init__(self, weights: str, fidelity: str) -> None:
+        self.weights, self.fidelity = weights, fidelity
+        self.arithmetic, self.exact, self.grid, self.cores, self.device = (
+            Name(self, name) for name in ("arithmetic", "exact", "grid", "cores", "session.device")
+        )
+        self.constants: dict[str, torch.Tensor] = {}
+        self._calls: list[Call] = []
+        self._made: dict[Any, Call] = {}
+        # Of the op that is being lowered: its module, its result, and the ttnn names in its rule.
+        self.module, self.used = "", list[str]()
+        self.out: Any = None
+
+    def __getattr__(self, name: str) -> Name:
+        return Name(self, f"tt.{name}")
+
+    def emit(self, function: str, /, *args: Any, inline: bool = False, **options: Any) -> Call:
+        is_constant = not function.startswith(("tt.", "get")) or inline
+        is_constant &= all(call.constant for call in _calls_in([args, options]))
+        self._calls.append(call := Call(function, args, options, self.module, is_constant, inline))
+        return call
+
+    def once(self, function: str, *args: Any, **options: Any) -> Call:
+        if (key := (function, args, *options.items())) not in self._made:
+            self._made[key] = self.emit(function, *args, **options)
+        return self._made[key]
+
+    def value(self, call: Call, stored: Shape) -> Value:
+        """Return the result of a call on the device."""
+        view = torch.empty(tuple(stored), device="meta")
+        return Value(self, call, tuple(stored), view, on_device=True, is_activation=True)
+
+    def on_host(self, call: Call, like: torch.Tensor, is_activation: bool = False) -> Value:
+        view = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        return Value(self, call, tuple(like.shape), view, False, is_activation)
+
+    def host(self, expression: str, shape: Shape, *args: Any) -> Value:
+        """Return the result of torch code over weights, such as "{} * {}"."""
+        args = tuple(x.arranged(x.shape) if isinstance(x, Value) else x for x in args)
+        call = self.once(expression, *args, inline=True)
+        return self.on_host(call, torch.empty(tuple(shape), device="meta"))
+
+    def source(self, title: str, inputs: dict[str, Shape], result: Any) -> str:
+        """Return the program as Python, without the calls that `result` does not need."""
+        last_use = dict.fromkeys(_calls_in(result), len(self._calls))
+        for number, call in reversed([*enumerate(self._calls)]):
+            for needed in _calls_in([call.args, call.options]) if call in last_use else ():
+                at = last_use[call] if call.inline else number
+                last_use[needed] = max(at, last_use.get(needed, 0))
+        writer, prepare, run, module, ends = _Writer(), [], [], None, {}
+        dead: list[str] = []
+        for number, call in enumerate(self._calls):
+            if call not in last_use or call.inline:
+                continue
+            line = writer.assignment(call)
+            if call.constant:
+                prepare.append(line)
+                continue
+            if dead and (call.module != module or len(dead) > 3):  # which frees the chip's memory
+                run, dead = [*run, f"del {', '.join(dead)}"], []
+            run += [line] if call.module == module else ["", f"# {call.module or title}", line]
+            module = call.module
+            ends.setdefault(last_use[call], []).append(writer.names[call])
+            dead += ends.pop(number, [])
+        returned = writer.literal(result)
+        constants = {
+            name: self.constants[name].detach().clone().contiguous() for name in writer.constants
+        }
+        imports = writer.imports | ({"base64", "safetensors.torch"} if constants else set())
+        return _SOURCE.format(
+            title=title,
+            imports="\n".join(f"import {name}" for name in sorted(imports)),
+            names=", ".join(inputs),
+            shapes=", ".join(f"{name}: {tuple(shape)}" for name, shape in inputs.items()),
+            fidelity=self.fidelity,
+            result=returned,
+            prepare="\n".join(f"    {line}" for line in prepare),
+            run="\n".join(f"    {line}".rstrip() for line in run),
+        ) + _CONSTANTS.format(base64.b85encode(safetensors.torch.save(constants))) * bool(constants)
+
+
+def _calls_in(value: Any) -> Iterator[Call]:
+    if isinstance(value, Call):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _calls_in(item)
+
+
+class _Writer:
+    """Names the calls' results, and writes values as Python."""
+
+    def __init__(self) -> None:
+        self.names: dict[Call, str] = {}
+        self.counts: Counter[str] = Counter()
+        self.imports, self.constants = {"torch"}, set[str]()
+
+    def assignment(self, call: Call) -> str:
+        text = self.expression(call)
+        weight = re.search(r"weights\['([^']*)'\]", text) if call.constant else None
+        words = re.findall(r"[a-z]\w*", call.function.removeprefix("aten.").removeprefix("tt."))
+        stem = (
+            weight[1] if weight else words[call.function.count("tt.transformer")] if words else "x"
+        )
+        self.counts[stem] += 1
+        name = stem if weight and self.counts[stem] == 1 else f"{stem}_{self.counts[stem]}"
+        self.names[call] = name = f"w[{name!r}]" if call.constant else name
+        if call.options.get("return_weights_and_bias"):  # laid out for this input, on the device
+            kept = call.options["weight_tensor"], call.options["bias_tensor"]
+            name += f", ({', '.join(map(self.literal, kept))})"
+        return f"{name} = {text}"
+
+    def expression(self, call: Call) -> str:
+        args = [self.literal(arg) for arg in call.args]
+        if call.function == "constants[{}]":
+            self.constants.add(call.args[0])
+        if "{}" in call.function:
+            return call.function.format(*args)
+        args += [f"{name}={self.literal(value)}" for name, value in call.options.items()]
+        return f"{call.function}({', '.join(args)})"
+
+    def literal(self, value: Any) -> str:
+        match value:
+            case Call():
+                return self.expression(value) if value.inline else self.names[value]
+            case list() | tuple():
+                items = ", ".join(map(self.literal, value))
+                return (
+                    f"[{items}]"
+                    if isinstance(value, list)
+                    else f"({items}{',' * (len(value) == 1)})"
+                )
+            case dict():
+                items = ", ".join(f"{key!r}: {self.literal(item)}" for key, item in value.items())
+                kind = type(value)
+                if not (dataclasses.is_dataclass(kind) and kind.__module__.startswith(_LIBRARIES)):
+                    return f"{{{items}}}"
+                self.imports.add(kind.__module__)
+                return f"{kind.__module__}.{kind.__name__}(**{{{items}}})"
+            case float() if not math.isfinite(value):
+                return f"float('{value}')"
+        return "'cpu'" if isinstance(value, torch.device) else repr(value)
+
+
+_LIBRARIES = ("diffusers.", "transformers.")  # whose classes of results the source can import

@@ -1,1 +1,0 @@
-"""The models, rewritten in ttnn ops."""

@@ -1,1 +1,0 @@
-"""Record what a model does with ttnn's tracer, count its FLOPs, and draw its graph."""
