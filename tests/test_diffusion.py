@@ -4,7 +4,6 @@ import argparse
 import math
 import subprocess
 import sys
-from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -15,8 +14,7 @@ from safetensors.torch import load_file
 
 import ditlab
 from ditlab import diffusion, fast
-from ditlab.dit._model import empty_dit, fill
-from ditlab.specs import DIT_XL
+from ditlab.training import new_dit
 from support import TINY, assert_near, needs_jax, seeded, tiny_weights
 
 LABELS = [3, 0, 9, 5]
@@ -234,15 +232,21 @@ def test_a_velocity_model_edits(sit, sampler):
     )
 
 
+@pytest.mark.parametrize("prediction", diffusion.PREDICTIONS)
 @pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB")])
-def test_a_pixel_dit_is_guided_in_every_channel_and_draws_pictures(channels, mode):
-    sizes = {"width": 16, "depth": 1, "num_heads": 2, "mlp_width": 16, "latent_size": 6}
-    sizes = replace(DIT_XL, **sizes, num_classes=2, in_channels=channels, out_channels=channels)
-    empty, generator = empty_dit(sizes, None, "velocity"), seeded()
-    weights = {
-        k: 0.3 * torch.randn(p.shape, generator=generator) for k, p in empty.named_parameters()
-    }
-    model = fill(empty, weights, torch.device("cpu"), torch.float32)
+def test_a_pixel_dit_is_guided_in_every_channel_and_draws_pictures(
+    tmp_path, channels, mode, prediction
+):
+    sizes = {"width": 16, "depth": 1, "num_heads": 2, "latent_size": 6, "device": "cpu"}
+    model, generator = (
+        new_dit(["a", "b"], channels=channels, prediction=prediction, **sizes),
+        seeded(),
+    )
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn(weight.shape, generator=generator)
+    ditlab.save_dit(model, tmp_path / "file.safetensors")
+    ditlab.load_dit(tmp_path / "file.safetensors").save_pretrained(tmp_path / "folder")
+    model = ditlab.load_dit(tmp_path / "folder", device="cpu")
 
     guided, plain = (ditlab.sample_latents(model, [0, 1], steps=3, cfg_scale=s) for s in (4, 1))
     assert ((guided - plain).abs().amax((0, 2, 3)) > 0.01).all()
@@ -252,3 +256,10 @@ def test_a_pixel_dit_is_guided_in_every_channel_and_draws_pictures(channels, mod
     assert_near(ditlab.to_pixels(pictures, channels), guided, 1.01 / 255)
     with pytest.raises(ValueError, match=r"ditlab\.to_pixels"):
         ditlab.sample_latents(model, 0, start=pictures[0])
+
+
+def test_latents_of_three_channels_are_not_clipped(tmp_path):
+    model = new_dit(["a"], channels=3, width=16, depth=1, num_heads=2, latent_size=4)
+    torch.save(ditlab.official_state_dict(model), tmp_path / "from_other_code.pt")
+    model = ditlab.load_dit(tmp_path / "from_other_code.pt", num_heads=2)
+    assert ditlab.sample_latents(model, 0, steps=2).abs().max() > 10

@@ -212,7 +212,7 @@ def test_divergence_is_an_error_and_is_not_saved(tmp_path):
 def test_bad_input():
     with pytest.raises(ValueError, match=r"shape \(8, 4, 8, 8\)"):
         train(fresh(latent_size=8), LATENTS, LABELS, SHORT)
-    with pytest.raises(ValueError, match="hold NaN"):
+    with pytest.raises(ValueError, match="NaN or infinity in latents"):
         train(fresh(), LATENTS * float("nan"), LABELS, SHORT)
     with pytest.raises(ValueError, match="from 0 to 1"):
         train(fresh(), LATENTS, LABELS + 1, SHORT)
@@ -272,10 +272,11 @@ def test_the_velocity_loss_has_sits_convention():
     assert_near(loss, (LATENTS - noise).square().mean(), 1e-6)  # a new DiT outputs zeros
 
 
-@pytest.mark.parametrize("scale", [0.5, 127.5])
-def test_pixels_of_another_range_are_named(scale):
-    with pytest.warns(UserWarning, match="run from 0 to.*to_pixels"):
-        train(fresh(channels=1), (LATENTS[:, :1] + 1) * scale, LABELS, SHORT, stop_at=1)
+def test_pixels_of_another_range_are_named():
+    with pytest.warns(UserWarning, match="below 0.*to_pixels"):
+        train(fresh(channels=1), (LATENTS[:, :1] + 1) / 2, LABELS, SHORT, stop_at=1)
+    with pytest.raises(ValueError, match=r"from -1 to 1.*to_pixels"):
+        train(fresh(channels=1), (LATENTS[:, :1] + 1) * 127.5, LABELS, SHORT, stop_at=1)
 
 
 def test_log_gets_each_step_once(tmp_path):

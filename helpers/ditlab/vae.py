@@ -8,7 +8,7 @@ from PIL import Image
 from ditlab.common._devices import pick_device, pick_dtype
 from ditlab.common._files import PathLike
 from ditlab.common._hub import hub_model, locate
-from ditlab.common._images import Pictures, read_pictures, to_pictures
+from ditlab.common._images import Pictures, read_same_size, to_pictures
 from ditlab.common._output import progress_bar
 from ditlab.common._weights import CONFIG, from_pretrained, model_folder, read_json
 from ditlab.specs import SOURCES
@@ -84,7 +84,7 @@ def encode(vae: VAE, pictures: Pictures, *, progress: bool = True) -> torch.Tens
     They are the means of the VAE's posterior, scaled as a DiT expects. The pictures are PIL
     images, arrays or tensors.
     """
-    images = _of_one_size(pictures, _stride(vae))
+    images = read_same_size(pictures, _stride(vae))
     count, latents = _pictures_per_call(images[0].width * images[0].height), []
     with progress_bar("Encoding", len(images), progress) as bar:
         for start in range(0, len(images), count):
@@ -103,21 +103,9 @@ def to_pixels(pictures: Pictures, channels: int = 3) -> torch.Tensor:
     """
     if channels not in (1, 3):
         raise ValueError(f"channels must be 1, for grey, or 3, for RGB, not {channels!r}.")
-    images = [image.convert("L" if channels == 1 else "RGB") for image in _of_one_size(pictures, 1)]
+    images = [image.convert("L" if channels == 1 else "RGB") for image in read_same_size(pictures)]
     levels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
     return torch.from_numpy(levels).movedim(-1, 1) / 127.5 - 1
-
-
-def _of_one_size(pictures: Pictures, stride: int) -> list[Image.Image]:
-    images = read_pictures(pictures)
-    sizes = sorted({image.size for image in images})
-    if len(sizes) > 1 or any(side % stride for side in sizes[0]):
-        sides = f", with sides that are multiples of {stride}" if stride > 1 else ""
-        raise ValueError(
-            f"The pictures must be of one size{sides}, not {sizes[:4]}. "
-            "ditlab.training.read_folder crops and resizes them."
-        )
-    return images
 
 
 def _stride(vae: VAE) -> int:

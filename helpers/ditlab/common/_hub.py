@@ -58,9 +58,9 @@ class Repo:
 
     def download(self, *names: str) -> Path:
         """Download those of these files that are not cached, and return the copy's root."""
+        options: dict[str, Any] = {"revision": self._revision, "tqdm_class": _DownloadBar}
         with explained(self._repo):
             for name in names:
-                options = {"revision": self._revision, "tqdm_class": _DownloadBar}
                 file = Path(huggingface_hub.hf_hub_download(self._repo, name, **options))
         return file.parents[name.count("/")]
 

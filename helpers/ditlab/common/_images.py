@@ -42,6 +42,19 @@ def read_pictures(pictures: Pictures) -> list[Image.Image]:
     return images
 
 
+def read_same_size(pictures: Pictures, stride: int = 1) -> list[Image.Image]:
+    """As `read_pictures`, for a batch: all of one size, with sides that `stride` divides."""
+    images = read_pictures(pictures)
+    sizes = sorted({image.size for image in images})
+    if len(sizes) > 1 or any(side % stride for side in sizes[0]):
+        sides = f", with sides that are multiples of {stride}" if stride > 1 else ""
+        raise ValueError(
+            f"The pictures must have one size{sides}, not {sizes[:4]}. "
+            "ditlab.training.read_folder crops and resizes a folder's."
+        )
+    return images
+
+
 def read_masks(masks: Pictures) -> list[np.ndarray]:
     """Return one mask or many, each as float32 (height, width), from 0 (keep) to 1 (repaint).
 

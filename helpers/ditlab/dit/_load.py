@@ -31,13 +31,15 @@ from ditlab.common._weights import (
     weight_files,
 )
 from ditlab.diffusion import BETA_END, BETA_START, PREDICTIONS, TRAIN_STEPS
-from ditlab.dit._labels import CLASS_NAMES_KEY, class_names
+from ditlab.dit._labels import CLASS_NAMES_KEY
 from ditlab.dit._model import (
+    PIXELS_KEY,
     PREDICTION_KEY,
     Weights,
     count_blocks,
     empty_dit,
     fill,
+    notes_on,
     official_spelling,
     official_state_dict,
     prediction_of,
@@ -71,6 +73,7 @@ class _Stored:
     class_names: Mapping[str, str] | list[str] | None
     positions: torch.Tensor | None
     prediction: str | None
+    pixels: bool
     spell: Callable[[str], str] = str  # a key of `weights`, as the source writes it
 
 
@@ -104,7 +107,7 @@ def load_dit(
         stored = _read_checkpoint(path)
     sizes = _sizes(stored, num_heads, path)
     names = _names(stored.class_names, sizes.num_classes)
-    model = empty_dit(sizes, names, _prediction(prediction, stored.prediction, path))
+    model = empty_dit(sizes, names, _prediction(prediction, stored.prediction, path), stored.pixels)
     _check_fit(model, stored, path)
     _use_positions(model, stored.positions, path)
     return fill(model, stored.weights, device, dtype)
@@ -117,16 +120,8 @@ def save_dit(
     weights = official_state_dict(model)
     # The position table stays exact, because the official code reads it from the file.
     weights |= {key: value.to(dtype) for key, value in weights.items() if key != "pos_embed"}
-    heads, names = model.config.num_attention_heads, class_names(model)
-    prediction = prediction_of(model)
     # A release that knows only noise models refuses format 3, and still opens the others.
-    version = 3 if prediction == "velocity" else 1
-    notes = {
-        FORMAT_KEY: version,
-        "num_heads": heads,
-        "class_names": names,
-        "prediction": prediction,
-    }
+    notes = {FORMAT_KEY: 3 if prediction_of(model) == "velocity" else 1, **notes_on(model)}
     with atomic(path) as draft:
         draft.write_bytes(save(weights, {"format": "pt", "ditlab": json.dumps(notes)}))
 
@@ -170,6 +165,7 @@ def _read_checkpoint(path: Path) -> _Stored:
         class_names=content.get("class_names"),
         positions=positions,
         prediction=content.get("prediction", prediction),
+        pixels=content.get("pixels", False),
         spell=functools.partial(official_spelling, file_keys=[*as_written]),
     )
 
@@ -197,6 +193,7 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
         class_names=names,
         positions=weights.pop("pos_embed.pos_embed", None),
         prediction=config.get(PREDICTION_KEY),
+        pixels=config.get(PIXELS_KEY, False),
     )
 
 

@@ -12,12 +12,13 @@ from diffusers.models.attention import FeedForward
 
 from ditlab.common._checks import one_of
 from ditlab.diffusion import PREDICTIONS
-from ditlab.dit._labels import CLASS_NAMES_KEY
+from ditlab.dit._labels import CLASS_NAMES_KEY, class_names
 from ditlab.specs import DiTSizes
 
 type Weights = dict[str, torch.Tensor]
 
-PREDICTION_KEY = "_ditlab_prediction"  # in the config, which save_pretrained keeps
+# In the config, which save_pretrained keeps.
+PREDICTION_KEY, PIXELS_KEY = "_ditlab_prediction", "_ditlab_pixels"
 _NORM_EPS = 1e-6  # diffusers 0.43 defaults to 1e-5
 
 
@@ -26,8 +27,48 @@ def prediction_of(model: DiTTransformer2DModel) -> str:
     return model.config.get(PREDICTION_KEY, "noise")
 
 
+def draws_pixels(model: DiTTransformer2DModel) -> bool:
+    """Say whether a DiT draws grey or RGB pictures. Some VAEs have 3 latent channels too."""
+    is_marked = model.config.get(PIXELS_KEY, False) or prediction_of(model) == "velocity"
+    return is_marked and model.config.in_channels in (1, 3)
+
+
+def notes_on(model: DiTTransformer2DModel) -> dict[str, Any]:
+    """Return what `load_dit` needs of a file, besides the official weights."""
+    return {
+        "num_heads": model.config.num_attention_heads,
+        "class_names": [str(name) for name in class_names(model)],
+        "prediction": prediction_of(model),
+        "pixels": draws_pixels(model),
+    }
+
+
+def checked_samples(
+    model: DiTTransformer2DModel, name: str, given: Any, *counts: int
+) -> torch.Tensor:
+    """Return a user's latents or pixels as float32 (n, channels, h, w), for n among `counts`."""
+    channels, side = model.config.in_channels, model.config.sample_size
+    maker = f"ditlab.to_pixels(pictures, {channels})" if draws_pixels(model) else "ditlab.encode"
+    try:
+        tensor = torch.as_tensor(given).detach().float()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be one tensor ({error}). {maker} makes it.") from error
+    batch = tensor[None] if tensor.ndim == 3 else tensor
+    if batch.shape not in [(count, channels, side, side) for count in counts]:
+        raise ValueError(
+            f"For this model and {counts[0]} labels, {name} must have the shape "
+            f"{(counts[0], channels, side, side)}, not {tuple(tensor.shape)}. Make it with "
+            f"{maker}, from pictures {side if draws_pixels(model) else 8 * side} px square."
+        )
+    if not batch.isfinite().all():
+        raise ValueError(f"There is NaN or infinity in {name}. Encode the pictures in float32.")
+    if draws_pixels(model) and batch.abs().max() > 1.5:
+        raise ValueError(f"A pixel DiT's {name} must lie from -1 to 1. {maker} scales pictures so.")
+    return batch
+
+
 def empty_dit(
-    sizes: DiTSizes, class_names: Sequence[str] | None, prediction: str = "noise"
+    sizes: DiTSizes, names: Sequence[str] | None, prediction: str = "noise", pixels: bool = False
 ) -> DiTTransformer2DModel:
     """Return a DiT whose parameters are on the meta device. It draws no random numbers."""
     if sizes.num_heads < 1 or sizes.width % sizes.num_heads:
@@ -53,10 +94,12 @@ def empty_dit(
                 sizes.width, inner_dim=sizes.mlp_width, activation_fn="gelu-approximate"
             )
     _use_official_settings(model)
-    if class_names is not None:
-        model.register_to_config(**{CLASS_NAMES_KEY: list(class_names)})
+    if names is not None:
+        model.register_to_config(**{CLASS_NAMES_KEY: list(names)})
     if one_of("prediction", prediction, PREDICTIONS) == "velocity":
         model.register_to_config(**{PREDICTION_KEY: "velocity"})
+    if pixels:
+        model.register_to_config(**{PIXELS_KEY: True})
     return model
 
 

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from diffusers import DiTTransformer2DModel
 
@@ -13,7 +12,7 @@ from ditlab.common._checks import finite_number, seed_numbers, whole_number
 from ditlab.common._images import Pictures, read_masks
 from ditlab.common._output import progress_bar
 from ditlab.dit._labels import class_ids
-from ditlab.dit._model import prediction_of
+from ditlab.dit._model import checked_samples, draws_pixels, prediction_of
 
 _STRENGTH = 0.6
 _PIXELS = 8  # along the side of one latent cell
@@ -101,7 +100,7 @@ def sample_steps(
     levels = diffusion.schedule(prediction, sampler, steps)
     strength = finite_number("strength", strength, 0, 1)
     if start is not None:  # SDEdit (Meng and others, 2021): run the last steps only
-        start = _checked_start(start, shape)
+        start = checked_samples(model, "start", start, len(wanted), 1).cpu().expand(shape)
         levels = levels[-1 - max(round(strength * (len(levels) - 1)), strength > 0) :]
     elif mask is not None or strength != _STRENGTH:
         raise ValueError("strength and mask need start, the latents of the picture to change.")
@@ -153,7 +152,7 @@ def sample_steps(
         with progress_bar("Sampling", len(levels) - 1, progress) as bar:
             for level, latents, denoised in trajectory:
                 bar.update()
-                if _draws_pixels(channels) and level is levels[-2]:  # guidance overshoots
+                if draws_pixels(model) and level is levels[-2]:  # guidance overshoots
                     latents = latents.clamp(-1, 1)
                 yield Step(level.timestep, latents, denoised)
 
@@ -192,28 +191,6 @@ def _predictor(
         return torch.cat(outputs).float().cpu()
 
     return predict
-
-
-def _draws_pixels(channels: int) -> bool:
-    return channels in (1, 3)  # grey or RGB, where a VAE's latents have 4 or more
-
-
-def _checked_start(start: object, shape: tuple[int, ...]) -> torch.Tensor:
-    in_pixels = _draws_pixels(shape[1])
-    maker, pixels = ("ditlab.to_pixels", 1) if in_pixels else ("ditlab.encode", _PIXELS)
-    if not isinstance(start, torch.Tensor | np.ndarray):
-        raise ValueError(f"start must be a tensor, not a {type(start).__name__}. {maker} makes it.")
-    tensor = torch.as_tensor(start).detach().float().cpu()
-    if tensor.shape not in (shape, shape[1:], (1, *shape[1:])):
-        raise ValueError(
-            f"start must have the shape {shape}, or be one of these, not {tuple(tensor.shape)}. "
-            f"Give {maker} a picture of {pixels * shape[-1]} by {pixels * shape[-1]} pixels."
-        )
-    if not tensor.isfinite().all():
-        raise ValueError("start holds NaN or infinity. Encode the picture in float32.")
-    if in_pixels and tensor.abs().max() > 1:
-        raise ValueError(f"A pixel DiT's start lies from -1 to 1. {maker} makes it.")
-    return tensor.expand(shape)
 
 
 def _cells_to_repaint(mask: Pictures, count: int, side: int) -> torch.Tensor:

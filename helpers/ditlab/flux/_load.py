@@ -171,18 +171,16 @@ def _fitted(vae: VAE, root: Path, dtype: torch.dtype) -> VAE:
 
 @contextmanager
 def _no_side_effects() -> Iterator[None]:
-    state = torch.get_rng_state()  # by hand, since importing torchax breaks fork_rng
     # Each library would show a widget for each model, and a saved notebook cannot show it again.
     had_bars = diffusers.logging.is_progress_bar_enabled()
     diffusers.logging.disable_progress_bar()
     hook = transformers.logging.set_tqdm_hook(lambda make, a, k: make(*a, **k | {"disable": True}))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.random.fork_rng([], device_type="cpu"):
             # Its successor is silently ignored by the older diffusers that we also support.
             warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
             yield
     finally:
-        torch.set_rng_state(state)
         transformers.logging.set_tqdm_hook(hook)
         if had_bars:
             diffusers.logging.enable_progress_bar()

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import diffusers
 import jax
@@ -204,7 +205,7 @@ class JaxFlux:
         return_dict: bool = True,
         max_sequence_length: int | None = None,
         **others: object,
-    ) -> FluxPipelineOutput | tuple:
+    ) -> Any:  # as FluxPipeline: an output class, or a tuple
         if unknown := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"The JAX pipeline does not take {unknown[0]}. Use the torch one.")
         if output_type not in _OUTPUT_TYPES:

@@ -14,8 +14,7 @@ from diffusers import DiTTransformer2DModel
 
 from ditlab.common._files import PathLike, atomic, locked
 from ditlab.common._weights import FORMAT_KEY, FORMAT_VERSION, read_file
-from ditlab.dit._labels import class_names
-from ditlab.dit._model import official_state_dict, prediction_of, to_diffusers
+from ditlab.dit._model import notes_on, official_state_dict, to_diffusers
 
 if TYPE_CHECKING:
     from ditlab.training._loop import Recipe
@@ -84,13 +83,7 @@ def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _notes(model: torch.nn.Module) -> Content:
-    if not isinstance(model, DiTTransformer2DModel):
-        return {}
-    return {
-        "num_heads": model.config.num_attention_heads,
-        "class_names": [str(name) for name in class_names(model)],
-        "prediction": prediction_of(model),
-    }
+    return notes_on(model) if isinstance(model, DiTTransformer2DModel) else {}
 
 
 def _plain(content: Any, kinds: type | tuple[type, ...]) -> Any:

@@ -13,7 +13,15 @@ from ditlab.common._checks import one_of, seed_number, whole_number
 from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
 from ditlab.dit._labels import CLASS_NAMES_KEY, Labels, Names, class_ids, class_names, read_labels
-from ditlab.dit._model import empty_dit, fill, prediction_of, to_diffusers, to_official
+from ditlab.dit._model import (
+    checked_samples,
+    draws_pixels,
+    empty_dit,
+    fill,
+    prediction_of,
+    to_diffusers,
+    to_official,
+)
 from ditlab.dit._sample import alpha_bars, sample_latents
 from ditlab.specs import DiTSizes
 from ditlab.training._loop import Recipe, Trained, check_options, fit
@@ -65,7 +73,7 @@ def new_dit(
         raise ValueError(f"width must be a multiple of 4 for the position table, not {width}.")
     if sizes.latent_size % sizes.patch_size:
         raise ValueError(f"latent_size must be a multiple of {patch_size}, not {latent_size}.")
-    model = empty_dit(sizes, class_names, prediction)
+    model = empty_dit(sizes, class_names, prediction, pixels=channels in (1, 3))
     weights = to_official({k: torch.zeros(p.shape) for k, p in model.named_parameters()})
     generator = torch.Generator().manual_seed(seed_number(seed))
     for key, tensor in weights.items():
@@ -145,7 +153,12 @@ def train(
             "or leave checkpoint out."
         )
     classes = _classes_to_train(model, labels)
-    latents = _checked_latents(model, latents, len(classes))
+    latents = checked_samples(model, "latents", latents, len(classes))
+    if draws_pixels(model) and latents.min() >= 0:
+        notice = (
+            "A pixel DiT learns from -1, black, to 1, white, and none of these pixels is below 0."
+        )
+        warnings.warn(f"{notice} ditlab.to_pixels scales them.", stacklevel=2)
     kept = () if keep is None else _own_pictures(model, keep, progress)
     teacher = _for_inference(model) if kept else None
 
@@ -301,27 +314,3 @@ def _classes_to_train(model: DiTTransformer2DModel, labels: Labels) -> torch.Ten
             stacklevel=3,
         )
     return torch.tensor(numbers)
-
-
-def _checked_latents(model: DiTTransformer2DModel, latents: object, count: int) -> torch.Tensor:
-    channels, side = model.config.in_channels, model.config.sample_size
-    is_pixels, expected = channels in (1, 3), (count, channels, side, side)
-    maker = f"ditlab.to_pixels(pictures, {channels})" if is_pixels else "ditlab.encode"
-    try:
-        tensor = torch.as_tensor(latents).detach().float()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"latents must be one tensor ({error}). {maker} makes it.") from error
-    if tensor.shape != expected:
-        raise ValueError(
-            f"This model and {count} labels need latents of shape {expected}, not "
-            f"{tuple(tensor.shape)}. Make them with {maker}, and give new_dit their size."
-        )
-    if not tensor.isfinite().all():
-        raise ValueError("The latents hold NaN or infinity. Encode the pictures in float32.")
-    if is_pixels and (tensor.min() >= 0 or tensor.abs().max() > 1.5):
-        warnings.warn(
-            f"A pixel DiT learns from -1, black, to 1, white, and these pixels run from "
-            f"{tensor.min():.3g} to {tensor.max():.3g}. {maker} scales them.",
-            stacklevel=3,
-        )
-    return tensor

@@ -198,10 +198,9 @@ def add_lora(
     ]
     if not every_layer:
         paths = [path for path in paths if "transformer_blocks." in path] + ["context_embedder"]
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(seed)  # peft draws the first matrices on the CPU
-    transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=paths))
-    torch.set_rng_state(state)
+    with torch.random.fork_rng([], device_type="cpu"):
+        torch.default_generator.manual_seed(seed)  # peft draws the first matrices on the CPU
+        transformer.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=paths))
     if transformer.inner_dim > _LARGE_WIDTH:  # its activations would not fit beside it
         transformer.enable_gradient_checkpointing()
     return {path: transformer.get_submodule(path) for path in paths}
@@ -319,12 +318,7 @@ def _read(
         side = settings.sides[0] if settings.sides else settings.side
         pictures = read_folder(pictures, side, progress=progress)
     is_folder = isinstance(pictures, Pictures)
-    images = _images.read_pictures(pictures.images if is_folder else pictures)
-    if len(sizes := sorted({image.size for image in images})) > 1:
-        raise ValueError(
-            f"The pictures must have one size, not {sizes[:4]}. Pass their folder, and they are "
-            "cropped to one."
-        )
+    images = _images.read_same_size(pictures.images if is_folder else pictures)
     check_size(images[0].height, images[0].width)
     captions = pictures.captions if is_folder else [None] * len(images)
     if prompts is None:
