@@ -1,6 +1,7 @@
 """Make a plain `pytest --nbval` work, from any folder, and keep it out of the reader's files."""
 
 import os
+import re
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(items):
     for item in (one for one in items if hasattr(one, "cell")):
         code = "".join(cell.source for cell in item.parent.nb.cells)
         for extra, (module, where) in OPTIONAL.items():
-            if f'ditlab.require("{extra}"' in code and not find_spec(module):
+            if re.search(rf'ditlab\.require\(.*"{extra}"', code) and not find_spec(module):
                 item.add_marker(pytest.mark.skip(reason=f"{module} is not installed: {where}"))
         # A progress bar that erased itself leaves an empty stream in a saved notebook.
         item.cell.outputs = [out for out in item.cell.outputs if out.get("text") != ""]

@@ -58,7 +58,7 @@ def small(name: str) -> tuple[Any, Inputs]:
         inputs = {"hidden_states": tokens, "timestep": torch.tensor([0.5])}
     axes = len(config.get("axes_dims_rope", ()))
     ids = {"img_ids": torch.randint(4, (16, axes)).float(), "txt_ids": torch.zeros(7, axes)}
-    more = {
+    more: dict[str, Inputs] = {
         "PixArt": {"encoder_attention_mask": torch.tensor([[1, 1, 1, 1, 1, 0, 0]])},
         "SD3": pooled,
         "Flux": pooled | ids,

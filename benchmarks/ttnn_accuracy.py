@@ -33,7 +33,7 @@ def mini_dit() -> Any:
     return ditlab.load_dit("mini", device="cpu")
 
 
-def dit_forward(session: Any, **precision: str) -> Pair:
+def dit_forward(session: Any, **precision: Any) -> Pair:
     model = mini_dit()
     steps = [*ditlab.sample_steps(model, ["fox", "parrot"], sampler="ddim", steps=10)]
     latents = torch.stack([steps[1].latents[0], steps[6].latents[1]])
@@ -42,7 +42,7 @@ def dit_forward(session: Any, **precision: str) -> Pair:
     return tenstorrent.to_ttnn(model, session, **precision)(*inputs).sample, model(*inputs).sample
 
 
-def dit_sample(session: Any, **precision: str) -> Pair:
+def dit_sample(session: Any, **precision: Any) -> Pair:
     model = mini_dit()
     ported = tenstorrent.to_ttnn(model, session, **precision)
     recipe: dict[str, Any] = {"sampler": "dpm++", "steps": 8, "guidance_interval": (200, 800)}
@@ -52,7 +52,7 @@ def dit_sample(session: Any, **precision: str) -> Pair:
 
 
 def decoder(name: str, side: int = 16) -> Callable[..., Pair]:
-    def decode(session: Any, **precision: str) -> Pair:
+    def decode(session: Any, **precision: Any) -> Pair:
         vae = ditlab.load_vae(name, device="cpu")
         latents = ditlab.sample_latents(mini_dit(), "fox", steps=10) / vae.config.scaling_factor
         latents = latents[..., 8 - side // 2 : 8 + side // 2, 8 - side // 2 : 8 + side // 2]
@@ -78,7 +78,7 @@ def condition_of(block: Any, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return block.norm1.emb(t, y, hidden_dtype=torch.float32)[:, None]
 
 
-def xl_block(session: Any, **precision: str) -> Pair:
+def xl_block(session: Any, **precision: Any) -> Pair:
     """What the block adds, since its input alone would give a flattering PCC."""
     block, x, t, y = random_xl_block()
     x = x.bfloat16().float()
@@ -87,7 +87,7 @@ def xl_block(session: Any, **precision: str) -> Pair:
     return session.get(found) - x, block(x, timestep=t, class_labels=y) - x
 
 
-def flux_forward(session: Any, **precision: str) -> Pair:
+def flux_forward(session: Any, **precision: Any) -> Pair:
     """The sixth step of a real run, at 256 px."""
     pipe, calls = ditlab.load_flux("mini", vae="tiny", device="cpu"), []
     pipe.transformer.register_forward_pre_hook(
@@ -98,7 +98,7 @@ def flux_forward(session: Any, **precision: str) -> Pair:
     return ported(**calls[5])[0], pipe.transformer(**calls[5])[0]
 
 
-def flux_picture(session: Any, **precision: str) -> Pair:
+def flux_picture(session: Any, **precision: Any) -> Pair:
     """From prompt to picture, with both text encoders and the tiny decoder in ttnn too."""
     pipe = ditlab.load_flux("mini", vae="tiny", device="cpu")
     pipe.load_lora_weights(ditlab.data_path("mini_flux/four_steps.safetensors"))
@@ -119,7 +119,7 @@ def flux_picture(session: Any, **precision: str) -> Pair:
 def both(make: Callable[[], tuple[Any, dict[str, Any]]]) -> Callable[..., Pair]:
     """Compare the first output of a model, for the keywords that come with it."""
 
-    def compare(session: Any, **precision: str) -> Pair:
+    def compare(session: Any, **precision: Any) -> Pair:
         model, inputs = make()
         outputs = tenstorrent.to_ttnn(model, session, **precision)(**inputs), model(**inputs)
         found, expected = (x if torch.is_tensor(x) else x[0] for x in outputs)
@@ -146,7 +146,7 @@ def unet() -> tuple[Any, dict[str, Any]]:
     }
 
 
-def unet_picture(session: Any, **precision: str) -> Pair:
+def unet_picture(session: Any, **precision: Any) -> Pair:
     """Ten DDIM steps, by diffusers' own loop."""
     model, scheduler = (
         cifar_unet(),

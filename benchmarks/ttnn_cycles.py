@@ -134,7 +134,7 @@ def main() -> None:
     print(f"{'Form':16}  Cycles  Ratio  Ops  L1 kB/core       PCC")
     first = 0
     for form in args.forms:
-        (total, found), (once, _) = measure(args.size, form, True), measure(args.size, form, False)
+        (total, _), (once, found) = measure(args.size, form, True), measure(args.size, form, False)
         first = first or total - once
         print(f"{form:16}{total - once:8,} {(total - once) / first:6.2f} {found}", flush=True)
 

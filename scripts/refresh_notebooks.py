@@ -20,7 +20,7 @@ import ditlab
 
 QUIET = {"DITLAB_PROGRESS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
 UNSET = ("DITLAB_OUTPUT", "TT_METAL_SIMULATOR")
-ON_THE_SIMULATOR = "11_draw_on_tenstorrent"
+ON_THE_SIMULATOR = ("11_draw_on_tenstorrent", "16_port_your_own_model")
 
 
 def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNode:
@@ -59,7 +59,7 @@ def refresh(name: str, from_text: bool, prose_only: bool) -> None:
     notebook = formatted(notebook, name)
     if prose_only:
         keep_outputs(notebook, nbformat.read(path, 4))
-    elif name != ON_THE_SIMULATOR:
+    elif name not in ON_THE_SIMULATOR:
         run(notebook)
     else:
         library = os.environ.get("TT_METAL_SIMULATOR") or ditlab.tenstorrent.simulator_path()

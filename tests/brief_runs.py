@@ -93,6 +93,7 @@ FEWER = {
         '"num_inference_steps": 12': '"num_inference_steps": 2',
     },
     "14": {"steps=10, count=24": "steps=2, count=4"},
+    "16": {"seeds = (0, 2, 5)": "seeds = (0,)"},
 }
 
 

@@ -14,7 +14,9 @@ from support import random_vae, save_legacy_pipeline
 VAE, T5 = "stabilityai/sd-vae-ft-ema", "google-t5/t5-small"
 VAE_MSE = "stabilityai/sd-vae-ft-mse"
 JUDGE = "timm/resnet18.a1_in1k"
+UNET = "google/ddpm-cifar10-32"
 FILES = {
+    UNET: ["config.json", "scheduler_config.json", "diffusion_pytorch_model.safetensors"],
     JUDGE: ["config.json", "model.safetensors"],
     VAE: ["config.json", "diffusion_pytorch_model.safetensors"],
     T5: ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"],
@@ -23,7 +25,7 @@ FILES = {
 
 def publish(root, *, real_size):
     """With `real_size`, the DiT has DiT-XL/2's size and the VAE is the real one. Flux is small."""
-    for repo in (VAE, T5, JUDGE) if real_size else (T5,):
+    for repo in (VAE, T5, JUDGE, UNET) if real_size else (T5,):
         (root / repo).mkdir(parents=True)
         for name in FILES[repo]:
             (root / repo / name).symlink_to(Path(hf_hub_download(repo, name)).resolve())

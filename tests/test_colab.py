@@ -20,7 +20,7 @@ from support import ROOT
 pytestmark = pytest.mark.colab
 
 NAMES = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
-NEED_TTNN = [name for name in NAMES if name.startswith(("05", "06", "11"))]
+NEED_TTNN = [name for name in NAMES if name.startswith(("05", "06", "11", "16"))]
 KEPT = ("torch", "torchvision", "jax", "jaxlib")
 
 

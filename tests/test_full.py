@@ -15,7 +15,7 @@ from brief_runs import FEWER, brief, kernel
 from stand_in_hub import serving
 from stand_in_models import publish
 
-NEEDS = dict.fromkeys(["05", "06", "11"], "ttnn") | dict.fromkeys(
+NEEDS = dict.fromkeys(["05", "06", "11", "16"], "ttnn") | dict.fromkeys(
     ["08", "09", "10", "12"], "torchax"
 )
 # Run after the last cell: that it really was the large model, or the small Flux from the Hub.
@@ -24,6 +24,7 @@ AFTERWARDS = {
     "02": "assert model.num_parameters() > 674e6",
     "13": "assert reference.num_parameters() > 674e6 and sizes.in_channels == 64",
     "14": "assert shown.vae.config.latent_channels == 16",
+    "16": "assert unet.num_parameters() > 35e6",  # the same under both profiles
     "03": "assert start.num_parameters() > 7e6",
     **dict.fromkeys(["07", "08", "09", "10"], "assert pipe.vae.config.latent_channels == 16"),
 }

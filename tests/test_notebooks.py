@@ -45,6 +45,7 @@ FAULTS = {
     "12": ("self.frozen(x) + self.B(self.A(x))", "self.frozen(x) + self.B(self.A(x).relu())"),
     "13": ("x * theta.cos() - y * theta.sin()", "x * theta.cos() + y * theta.sin()"),
     "14": ("velocity = noise - clean", "velocity = noise - noisy"),
+    "16": ("put(picture.permute(0, 2, 3, 1).reshape(", "put(picture.reshape("),
 }
 
 
@@ -103,8 +104,9 @@ def test_nothing_escapes_nbval(name):
     assert sum(FAULTS[name[:2]][0] in cell.source for cell in code) == 1
 
 
-def test_notebook_11_was_saved_on_the_simulator():
-    outputs = [out for cell in read("11").cells for out in cell.get("outputs", [])]
+@pytest.mark.parametrize("prefix", ["11", "16"])
+def test_it_was_saved_on_the_simulator(prefix):
+    outputs = [out for cell in read(prefix).cells for out in cell.get("outputs", [])]
     assert "<ttnn on the simulator>" in "".join(out.get("text", "") for out in outputs)
 
 

@@ -65,7 +65,7 @@ class Target:
         return self.add_product(shift, normed, scale)
 
 
-def _weight_and_bias(layer: torch.nn.Linear) -> tuple[torch.Tensor, torch.Tensor]:
+def _weight_and_bias(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Return float32 copies on the CPU. A layer without a bias gets zeros."""
     bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
     weight, bias = (x.detach().to("cpu", torch.float32, copy=True) for x in (layer.weight, bias))

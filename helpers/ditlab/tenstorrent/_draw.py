@@ -71,7 +71,7 @@ def to_svg(root: Any, max_depth: int) -> str:
             )
             sources = [made.get((start, edge["source_output_index"])) for start, _, edge in edges]
             flops = _flops(operation)
-            if hasattr(op := getattr(operation, "function", None), "flops"):
+            if (op := getattr(operation, "function", None)) and hasattr(op, "flops"):
                 label = _label(op.op, op.output_shapes, flops)
                 outputs = [box(frame, label, _BUSY if flops else _OP, sources)] * len(shapes)
             elif module := getattr(operation, "module", None):

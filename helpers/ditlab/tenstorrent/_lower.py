@@ -132,8 +132,8 @@ class Lowering:
         is_constant = all(x.call.constant for x in operands)
         is_heavy = _HEAVY.search(name) and not is_constant and node not in self._indexes
         is_due = any(x.on_device or (x.is_activation and name not in _MOVES) for x in operands)
+        outs = tt.out if isinstance(tt.out, list | tuple) else [tt.out]
         try:
-            outs = tt.out if isinstance(tt.out, list | tuple) else [tt.out]
             need(all(map(_is_static, outs)), "a result that depends on the values")
             need(schema_of(node.target), "no rule")
             if name in _LOOKUPS or not (is_heavy or is_due):
@@ -144,9 +144,8 @@ class Lowering:
             result = self._on_chip(node, args, kwargs)
         except NotImplementedError as error:
             self.report.append((node, tt.module, "refused", str(error)))
-            return torch.fx.node.map_aggregate(  # go on, to name every such op at once
-                tt.out, lambda out: tt.value(Call("refused"), _sizes(out))
-            )
+            stand_ins = [tt.value(Call("refused"), _sizes(out)) for out in outs]
+            return stand_ins if outs is tt.out else stand_ins[0]  # go on, to name every such op
         used = _chief([name.replace("tt.", "ttnn.", 1) for name in tt.used])
         self.report.append((node, tt.module, "chip", used))
         return result

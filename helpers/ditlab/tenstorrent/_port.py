@@ -93,7 +93,7 @@ def _write(
         output = value.tiles() if any(resident) else value.to_host().arranged(value.shape)
         is_test = value.on_device and value.view.dtype == torch.bool and not any(resident)
         outputs.append(tt.emit("{}.bool()", output, inline=True) if is_test else output)
-    shapes = {name: x.shape for name, x in examples.items()}
+    shapes: dict[str, Any] = {name: x.shape for name, x in examples.items()}
     return lambda arrange: tt.source(title, shapes, arrange(outputs)), results[-1], ops
 
 
@@ -290,7 +290,7 @@ class Fit:
 
     Attributes:
         refusal: ttnn's own words for the first op that it refused or had no room for, or "".
-        dram: the bytes that the weights take, and `dram_size`, those that the card has.
+        dram: the bytes that the weights take, if they fit, and `dram_size`, those of the card.
         peak_l1: the most bytes in use in one core, of 1.5 million.
     """
 

@@ -136,7 +136,7 @@ class Frame:
 
     def __init__(self, lead: Value, shape: Shape, kind: Callable[[int], Any]) -> None:
         self.rank, lead = len(shape), self._ranked(lead, len(shape))
-        self.order = sorted(range(self.rank), key=lambda dim: -lead.view.stride(dim))
+        self.order = sorted(range(self.rank), key=lambda dim: -lead.view.stride()[dim])
         edges, size = {*itertools.accumulate(lead.stored, operator.mul)}, 1
         groups: list[list[int]] = []
         for dim in (dim for dim in self.order if shape[dim] != 1 or kind(dim) is True):
@@ -148,7 +148,7 @@ class Frame:
             n for n in lead.stored if n > 1
         ]:
             groups = [groups.pop(0) if size > 1 else [] for size in lead.stored]
-        self.groups = [[]] * (2 - len(groups)) + groups
+        self.groups: list[list[int]] = [list[int]()] * (2 - len(groups)) + groups
 
     @staticmethod
     def _ranked(x: Value, rank: int) -> Value:
@@ -244,8 +244,8 @@ class Program:
             for needed in _calls_in([call.args, call.options]) if call in last_use else ():
                 at = last_use[call] if call.inline else number
                 last_use[needed] = max(at, last_use.get(needed, 0))
-        writer, prepare, run, module, ends = _Writer(), [], [], None, {}
-        dead: list[str] = []
+        writer, prepare, run, module = _Writer(), [], list[str](), None
+        ends, dead = dict[int, list[str]](), list[str]()  # names, by the line that last reads them
         for number, call in enumerate(self._calls):
             if call not in last_use or call.inline:
                 continue

@@ -132,10 +132,7 @@ def stack(tt: Program, parts: list[Value], dim: int) -> Value:
 def pad(tt: Program, x: Value, sides: list[int], mode: str, value: float | None) -> Value:
     need(mode == "constant" and min(sides) >= 0, f"mode={mode!r} with pad={sides}")
     for back, pair in enumerate(itertools.batched(sides, 2), start=1):
-        shapes = [x.view.select(-back, 0).unsqueeze(-back).shape] * 2
-        shapes = [
-            (*s[:-back], n, *s[len(s) + 1 - back :]) for s, n in zip(shapes, pair, strict=True)
-        ]
+        shapes = [(*x.shape[:-back], size, *x.shape[-back:][1:]) for size in pair]
         before, after = (tt.host("torch.full({}, {})", s, s, float(value or 0)) for s in shapes)
         x = concat(tt, [before, x, after], -back)
     return x
@@ -226,9 +223,9 @@ def add(tt: Program, x: Value, y: Any) -> Value:
         return dataclasses.replace(x, call=call)  # adaLN's 1 + scale costs no op
     for product, other in ((x, y), (y, x)):
         if made_by(product, "tt.multiply") and product.call.operands:
-            view, *operands = *product.call.operands, other
-            if view is product.view and all(isinstance(operand, Value) for operand in operands):
-                return each("addcmul", tt, other, *operands[:2])
+            view, a, b = product.call.operands
+            if view is product.view and isinstance(b, Value) and isinstance(other, Value):
+                return each("addcmul", tt, other, a, b)
     return each("add", tt, x, y)
 
 
@@ -351,26 +348,23 @@ def group_norm(
 ) -> Any:
     """`ttnn.group_norm` wants masks and a grid to suit each shape. This works for any."""
     count, channels, *pixels = x.shape
-    size, last = channels // groups, (0, *range(2, len(x.shape)), 1)
-    blocks = "torch.block_diag(*[torch.full(({0}, {0}), 1 / {0})] * {1})".format(size, "{}")
-    average = tt.host(blocks, (channels, channels), groups)
+    size, blocks = channels // groups, "torch.block_diag(*[torch.full({}, 1 / {})] * {})"
+    average = tt.host(blocks, (channels, channels), (size, size), size, groups)
 
     def group_mean(values: Call) -> Call:
         """Average the pixels, and then, with a matmul, each group's channels."""
         means = tt.mean(values, dim=-2, keepdim=True)
         return tt.matmul(means, average, compute_kernel_config=tt.exact)
 
-    rows = x.permute(*last).tiles(stored := (count, 1, math.prod(pixels), channels))
+    rows = _reorder("movedim", tt, x, 1, -1).tiles(
+        stored := (count, 1, math.prod(pixels), channels)
+    )
     centred = tt.subtract(rows, group_mean(rows))
     factor = tt.rsqrt(tt.add(group_mean(tt.square(centred)), eps))
     factor = tt.multiply(factor, weight.tiles((1, channels))) if weight else factor
     result = tt.multiply(centred, factor)
     result = tt.add(result, bias.tiles((1, channels))) if bias else result
-    return (
-        tt.value(result, stored)
-        .reshape(count, *pixels, channels)
-        .permute(*map(last.index, sorted(last)))
-    )
+    return _reorder("movedim", tt, tt.value(result, stored).reshape(count, *pixels, -1), -1, 1)
 
 
 @rule("batch_norm")
@@ -508,18 +502,13 @@ def conv2d(tt: Program, x: Value, weight: Value, bias: Any, *geometry: Any) -> V
     need(len(x.shape) == 4, "a picture without a batch")
     need(all(v.call.constant for v in (weight, bias) if v), "weights that are computed")
     if isinstance(padding, str):
-        totals = [
-            d * (k - 1) * (padding == "same") for d, k in zip(_pair(dilation), kernel, strict=True)
-        ]
-        need(not any(total % 2 for total in totals), "padding='same' with an even kernel")
-        padding = [total // 2 for total in totals]
+        need(padding == "valid" or all(k % 2 for k in kernel), "padding='same' with an even kernel")
+        reach = [d * (k // 2) for d, k in zip(_pair(dilation), kernel, strict=True)]
+        padding = reach if padding == "same" else [0]
     (count, channels, height, width), (rows, columns) = x.shape, tt.out.shape[2:]
-    tiles_it = (rows * kernel[0], columns * kernel[1], *kernel) == (height, width, *_pair(stride))
-    if (
-        tiles_it
-        and (groups, max(padding), max(dilation)) == (1, 0, 1)
-        and (kernel == [1, 1] or not x.on_device)
-    ):  # each patch is a row of a matmul
+    is_plain = (groups, max(padding), max(dilation), _pair(stride)) == (1, 0, 1, (*kernel,))
+    is_whole = (rows * kernel[0], columns * kernel[1]) == (height, width)
+    if is_plain and is_whole and (kernel == [1, 1] or not x.on_device):  # a matmul of patches
         patches = x.reshape(count, channels, rows, kernel[0], columns, kernel[1])
         patches = patches.permute(0, 2, 4, 1, 3, 5).reshape(count, rows * columns, -1)
         result = linear(tt, patches, weight.reshape(outputs, -1), bias)
@@ -585,7 +574,7 @@ def adaptive_avg_pool2d(tt: Program, x: Value, size: Shape) -> Value:
 def upsample(tt: Program, x: Value, size: Any, *scales: Any) -> Value:
     count, channels, height, width = x.shape
     zoom, left = zip(*map(divmod, tt.out.shape[2:], (height, width)), strict=True)
-    scales = scales[0] if isinstance(scales[0], list) else scales
+    scales = (*scales[0],) if isinstance(scales[0], list) else scales
     need(not any(left) and not any(scale % 1 for scale in scales if scale), "a fractional scale")
     rows = tt.reshape(
         tt.to_layout(_pixels(x), tt.ROW_MAJOR_LAYOUT), (count, height, width, channels)
