@@ -93,6 +93,12 @@ FEWER = {
         '"num_inference_steps": 12': '"num_inference_steps": 2',
     },
     "14": {"steps=10, count=24": "steps=2, count=4"},
+    "15": {
+        '"train" if is_mini else "full"': '"train"',  # no download
+        "(20_000, 128, 0.002)": "(20, 2, 0.002)",
+        "seed=0, steps=16):": "seed=0):\n    steps = 2 if isinstance(model, DiT) else 16",
+        "steps=16, cfg_scale=2": "steps=2, cfg_scale=2",
+    },
     "16": {"seeds = (0, 2, 5)": "seeds = (0,)"},
 }
 

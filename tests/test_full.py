@@ -24,6 +24,7 @@ AFTERWARDS = {
     "02": "assert model.num_parameters() > 674e6",
     "13": "assert reference.num_parameters() > 674e6 and sizes.in_channels == 64",
     "14": "assert shown.vae.config.latent_channels == 16",
+    "15": "assert loaded.num_parameters() > 7e6",
     "16": "assert unet.num_parameters() > 35e6",  # the same under both profiles
     "03": "assert start.num_parameters() > 7e6",
     **dict.fromkeys(["07", "08", "09", "10"], "assert pipe.vae.config.latent_channels == 16"),

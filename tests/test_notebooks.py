@@ -45,6 +45,7 @@ FAULTS = {
     "12": ("self.frozen(x) + self.B(self.A(x))", "self.frozen(x) + self.B(self.A(x).relu())"),
     "13": ("x * theta.cos() - y * theta.sin()", "x * theta.cos() + y * theta.sin()"),
     "14": ("velocity = noise - clean", "velocity = noise - noisy"),
+    "15": ("velocity = data - noise", "velocity = data - x"),
     "16": ("put(picture.permute(0, 2, 3, 1).reshape(", "put(picture.reshape("),
 }
 

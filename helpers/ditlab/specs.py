@@ -45,6 +45,7 @@ class Settings:
 SOURCES: dict[str, dict[str, str | Path]] = {
     "dit": {
         "mini": data_path("mini_dit/model.safetensors"),
+        "fashion": data_path("fashion/model.safetensors"),
         "xl-256": "facebook/DiT-XL-2-256",
         "xl-512": "facebook/DiT-XL-2-512",
     },

@@ -88,7 +88,7 @@ def load_dit(
     """Return a diffusers DiT, in eval mode, that computes what the official model computes.
 
     Args:
-        source: "mini", "xl-256", "xl-512", a Hub id, a diffusers folder or a checkpoint file.
+        source: "mini", "fashion", "xl-256", "xl-512", a Hub id, a diffusers folder or a file.
         num_heads: needed only where the source does not say, and the width is not a standard one.
         prediction: "noise" or "velocity". By default what the source says, and else "noise".
             SiT's bare weights need "velocity".
