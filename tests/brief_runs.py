@@ -28,7 +28,7 @@ FEWER = {
     },
     "02": {
         "steps=50": "steps=2",
-        ', "volcano", "pizza"]': "]",
+        ', "volcano", "mushroom"]': "]",
         '"] * 4': '"] * 2',
     },
     "03": {

@@ -28,7 +28,7 @@ def test_an_independent_classifier_names_its_samples():
 
 def test_it_gives_the_recorded_official_latents():
     recorded = load_file(ditlab.data_path("reference/mini_official.safetensors"))["latents"]
-    labels = ["strawberry", "balloon", "volcano", "pizza"]
+    labels = ["strawberry", "balloon", "volcano", "mushroom"]
     assert_near(
         ditlab.sample_latents(ditlab.load_dit(device="cpu"), labels, steps=50), recorded, 1e-3
     )
