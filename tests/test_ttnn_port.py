@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -302,3 +303,9 @@ def test_ttnn_accepts_the_tuned_dit_at_full_size(tmp_path, card):
     ttnn = Path(tenstorrent.import_ttnn().__file__).parent
     settings = _device.mock_settings(card, ttnn, tmp_path)
     assert not _setup.run_apart(TUNED_AT_FULL_SIZE, settings, ttnn.parent)
+
+
+def test_a_model_is_not_taken_for_an_attention_by_a_layers_name(session):
+    layers = OrderedDict(conv=nn.Conv2d(1, 8, 3), group_norm=nn.GroupNorm(2, 8))
+    model, grey = nn.Sequential(layers), torch.randn(2, 1, 8, 8)
+    assert_near(tenstorrent.to_ttnn(model, session)(grey), model(grey))

@@ -73,7 +73,7 @@ def load_flux(
 
     root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, names, plan_for))
     with _no_side_effects():
-        if root.resolve() == data_path("mini_flux"):
+        if root.samefile(data_path("mini_flux")):
             chosen, offload = asked or torch.float32, "none"
             model = _files.load_transformer(transformer or root, root, chosen)
             vae = _fitted(vae or load_vae("ema", device="cpu"), root, chosen)

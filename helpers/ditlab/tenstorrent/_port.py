@@ -15,6 +15,8 @@ from typing import Any
 
 import pandas as pd
 import torch
+from diffusers import AutoencoderKL, AutoencoderTiny
+from diffusers.models.attention_processor import Attention
 
 from ditlab.common._checks import one_of
 from ditlab.tenstorrent import _dit
@@ -146,11 +148,13 @@ class Ported(InSession):
         return f"<{type(self._model).__name__} in ttnn, with {self._precision[0]} weights>"
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        is_rows = args and len(getattr(args[0], "shape", ())) == 4 and args[0].shape[1] == 1
-        if is_rows and len(args) == 2 and hasattr(self._model, "decode") and type(args[1]) is tuple:
-            return self._run(_decode_rows, *args)
-        if is_rows and getattr(self._model, "group_norm", None) and len(args) == 1:
-            return self._run(_attend_rows, *args)
+        # A VAE and its attention also take a picture as ttnn keeps it, with a row for each pixel.
+        model, shape = self._model, getattr(args[0], "shape", ()) if args else ()
+        if len(shape) == 4 and shape[1] == 1:
+            if isinstance(model, AutoencoderKL | AutoencoderTiny) and type(args[-1]) is tuple:
+                return self._run(_decode_rows, *args)
+            if isinstance(model, Attention) and model.group_norm and len(args) == 1:
+                return self._run(_attend_rows, *args)
         return self._run("__call__", *args, **keywords)
 
     def __getattr__(self, name: str) -> Any:
