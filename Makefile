@@ -12,7 +12,7 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 2 --dist loadscope --no-loa
 # Jupyter refuses to start as root, which is the only user in many containers.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-mutations test-docs test-browser test-native test-card test-simulator simulator lint notebooks
+.PHONY: help setup lab docs wheel test test-quick test-full test-gpu test-colab test-install test-minis test-mutations test-docs test-browser test-native test-card test-simulator simulator lint notebooks
 
 help:
 	@echo "make lab             open the notebooks in JupyterLab"
@@ -25,6 +25,7 @@ help:
 	@echo "make notebooks       run the notebooks again, and save their outputs and Markdown copies"
 	@echo "make test-full       run every notebook under the full profile, on stand-in models"
 	@echo "make test-gpu        check and time the CUDA paths, and write outputs/gpu.md"
+	@echo "make test-minis      score the minis, and run a few steps of their training scripts"
 	@echo "make test-mutations  show that nbval and the other checks fail once a fault is put in"
 	@echo "make test-docs       build the site, and show that a broken link stops it"
 	@echo "make test-browser    use the notebooks in JupyterLab, the site and a bundle's page, in Chromium"
@@ -66,6 +67,9 @@ test-colab: setup
 
 test-install: setup
 	$(RUN) pytest tests -m install $(ARGS)
+
+test-minis: setup
+	$(RUN) pytest tests -m minis $(ARGS)
 
 test-mutations: setup
 	DITLAB_PROFILE=mini $(RUN) pytest tests -m mutation $(ARGS)

@@ -137,7 +137,7 @@ def accelerate_with(**env):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.install
 def test_a_compiler_that_exists_and_fails(tmp_path):
     compiler = tmp_path / "g++"
     failure = 'echo "fatal error: no room for that" >&2; exit 1'
@@ -147,7 +147,7 @@ def test_a_compiler_that_exists_and_fails(tmp_path):
     assert "not compiled" in said and "no room for that" in said and "apt install g++" in said
 
 
-@pytest.mark.slow
+@pytest.mark.install
 def test_compiling_works_with_torch_under_a_path_with_a_space(tmp_path):
     folder = tmp_path / "My Projects"
     folder.symlink_to(Path(torch.__file__).parents[1])

@@ -17,7 +17,7 @@ def test_it_is_small_and_in_the_official_layout():
     assert in_two_blocks == tiny_weights().keys()
 
 
-@pytest.mark.slow
+@pytest.mark.minis
 def test_an_independent_classifier_names_its_samples():
     model = ditlab.load_dit()
     assert len(ditlab.class_names(model)) == 24

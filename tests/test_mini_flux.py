@@ -27,7 +27,7 @@ def setting_of(picture):
     return min(SETTINGS, key=gap)
 
 
-@pytest.mark.slow
+@pytest.mark.minis
 def test_it_draws_pairs_that_it_never_saw(mini_flux):
     scenes = [Scene(subject, setting, 112) for subject, setting in WITHHELD]
     prompts = [f"a big {scene.subject} {SETTINGS[scene.setting][0]}" for scene in scenes]

@@ -131,7 +131,7 @@ def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
     assert_fault_is_caught(notebook, FAULTS["01"], tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.install
 def test_notebook_02_passes_without_a_clone(tmp_path):
     nowhere = {"DITLAB_DIT_REPO": str(tmp_path / "none"), "DITLAB_CACHE": str(tmp_path / "cache")}
     done = nbval(read("02"), tmp_path, **nowhere)

@@ -61,6 +61,7 @@ def test_bfloat16_with_compiled_blocks_follows_float32():
     assert torch.cosine_similarity(*(move.flatten() for move in moves), dim=0) > 0.9
 
 
+@pytest.mark.minis
 def test_train_mini_dit(call, tmp_path):
     out, few = tmp_path / "model.safetensors", ["--per-class=1", "--steps=2", "--batch-size=2"]
     call(train_mini_dit, "--work", tmp_path, "--out", out, "--plain", *few)
@@ -70,6 +71,7 @@ def test_train_mini_dit(call, tmp_path):
     assert trained.proj_out_2.weight.any(), "it starts at zero"
 
 
+@pytest.mark.minis
 def test_refine_mini_dit(call, tmp_path):
     out, few = tmp_path / "model.safetensors", ["--per-class=2", "--steps=2", "--batch-size=2"]
     call(refine_mini_dit, "--work", tmp_path, "--out", out, "--plain", *few)
@@ -88,6 +90,7 @@ def test_the_best_guess_follows_bayes_rule():
         torch.testing.assert_close(found[0], torch.einsum("n,nchw->chw", chances, candidates))
 
 
+@pytest.mark.minis
 def test_train_tiny_vae(call, tmp_path, monkeypatch):
     monkeypatch.setattr(train_tiny_vae, "SET_SIZE", 4)
     call(train_tiny_vae, "--work", tmp_path, "--out", tmp_path, "--plain", "--sets=3", "--steps=3")
@@ -104,6 +107,7 @@ def random_scenes(monkeypatch):
     monkeypatch.setattr(train_mini_flux, "TOKENS_PER_BATCH", 200)
 
 
+@pytest.mark.minis
 def test_refine_mini_flux(call, tmp_path, random_scenes):
     call(refine_mini_flux, "--work", tmp_path, "--out", tmp_path, "--plain", "--steps=2")
     name, key = "transformer/diffusion_pytorch_model.safetensors", "proj_out.weight"
@@ -111,6 +115,7 @@ def test_refine_mini_flux(call, tmp_path, random_scenes):
     assert before.keys() == after.keys() and 0 < (after[key] - before[key]).abs().max() < 0.01
 
 
+@pytest.mark.minis
 def test_train_mini_flux(call, tmp_path, random_scenes):
     for steps in (1, 2):  # the second call resumes
         call(train_mini_flux, "--work", tmp_path, "--out", tmp_path, "--plain", "--steps", steps)
@@ -122,6 +127,7 @@ def test_train_mini_flux(call, tmp_path, random_scenes):
     assert not weights["time_text_embed.guidance_embedder.linear_1.weight"][:, :86].any()
 
 
+@pytest.mark.minis
 def test_teach_clip(call, tmp_path, monkeypatch):
     pipe = ditlab.load_flux(device="cpu")
     pipe.transformer.time_text_embed.timestep_embedder.linear_2.bias.data[:8] = -1000  # shut
@@ -137,6 +143,7 @@ def test_teach_clip(call, tmp_path, monkeypatch):
     assert taught[adaln][:, :8].any() and torch.equal(taught[adaln][:, 8:], before[adaln][:, 8:])
 
 
+@pytest.mark.minis
 def test_distil_mini_flux(call, tmp_path):
     out = tmp_path / "student.safetensors"
     call(distil_mini_flux, "--work", tmp_path, "--out", out, "--groups=1", "--steps=2")

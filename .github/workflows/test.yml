@@ -47,5 +47,7 @@ jobs:
       - name: List the versions
         run: .venv/bin/python -m pip freeze
       - run: make test
+      - run: make test-minis
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
       - run: make docs test-docs
         if: matrix.without != 'jax'
