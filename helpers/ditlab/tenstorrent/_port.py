@@ -149,7 +149,7 @@ class Ported(InSession):
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         # A VAE and its attention also take a picture as ttnn keeps it, with a row for each pixel.
-        model, shape = self._model, getattr(args[0], "shape", ()) if args else ()
+        model, shape = self._model, [*getattr(args[0], "shape", ())] if args else []
         if len(shape) == 4 and shape[1] == 1:
             if isinstance(model, AutoencoderKL | AutoencoderTiny) and type(args[-1]) is tuple:
                 return self._run(_decode_rows, *args)
