@@ -55,6 +55,8 @@ def runtime(tmp_path_factory):
 def run_all(runtime, wheel, tmp_path, monkeypatch):
     def run(name, version, upload=False):
         python, folder = runtime(version), tmp_path / "content"
+        if name.startswith("16") and version == "3.12":  # as the notebook tells its reader to
+            install(python, "jax==0.7.1", "jaxlib==0.7.1")
         before, env = versions(python), variables(python)
         folder.mkdir()
         if upload:
