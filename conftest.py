@@ -10,6 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+NOTEBOOKS = Path(__file__).parent / "notebooks"
 SANITISER = Path(__file__).parent / "tests" / "nbval_sanitize.cfg"
 # A notebook's extra: the module that it brings, and where that can be had.
 OPTIONAL = {
@@ -43,12 +44,46 @@ def pytest_configure(config):
         patch.setenv("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
 
 
+class ExerciseTrial(pytest.Item):
+    """Runs an answer and its check in the kernel that nbval has just run the notebook in."""
+
+    def __init__(self, *, trial, **options):
+        super().__init__(**options)
+        self.trial = trial
+
+    def runtest(self):
+        messages = []
+        reply = self.parent.kernel.kc.execute_interactive(
+            self.trial.code, output_hook=messages.append, allow_stdin=False, timeout=2000
+        )["content"]
+        assert reply["status"] == "ok", "\n".join(reply["traceback"])
+        self.trial.verify("".join(message["content"].get("text", "") for message in messages))
+
+    def reportinfo(self):
+        return self.path, None, f"{self.parent.name}::{self.name}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """After the cells of one of the course's notebooks, try its exercises."""
+    report = yield
+    if hasattr(collector, "nb") and collector.path.parent == NOTEBOOKS:
+        from exercises import trials
+
+        report.result += [
+            ExerciseTrial.from_parent(collector, name=trial.name, trial=trial)
+            for trial in trials(collector.nb, collector.path.stem)
+        ]
+    return report
+
+
 def pytest_collection_modifyitems(items):
-    for item in (one for one in items if hasattr(one, "cell")):
+    for item in (one for one in items if hasattr(one.parent, "nb")):
         code = "".join(cell.source for cell in item.parent.nb.cells)
         for extra, (module, where) in OPTIONAL.items():
             if re.search(rf'ditlab\.require\(.*"{extra}"', code) and not find_spec(module):
                 item.add_marker(pytest.mark.skip(reason=f"{module} is not installed: {where}"))
+    for item in (one for one in items if hasattr(one, "cell")):
         # A progress bar that erased itself leaves an empty stream in a saved notebook.
         item.cell.outputs = [out for out in item.cell.outputs if out.get("text") != ""]
 

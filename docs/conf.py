@@ -3,6 +3,8 @@
 import importlib
 import json
 import re
+import runpy
+from pathlib import Path
 from typing import Any
 
 from docutils import nodes
@@ -33,8 +35,12 @@ html_css_files = ["ditlab.css"]
 html_extra_path = ["site/index.html"]
 html_copy_source = html_show_copyright = False
 
+_COURSE = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "course.py"))
 CONTENTS = {
-    "The course": ["notebooks/*"],
+    **{
+        heading: [f"notebooks/{lesson.name}" for lesson in lessons]
+        for heading, lessons in zip(_COURSE["HEADINGS"], _COURSE["PARTS"].values(), strict=True)
+    },
     "Manual": ["docs/*"],
     "Models and data": ["data/*/README"],
 }

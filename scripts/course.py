@@ -1,15 +1,105 @@
-"""What all notebooks share: their first cell, their badge, and their Markdown copies."""
+"""The course's table, and what all notebooks share: their place in it, first cell and badge."""
 
 import re
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import jupytext
 from nbformat import NotebookNode
+from nbformat.v4 import new_markdown_cell
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
 TEXT_COPIES = NOTEBOOKS / "text"
+
+
+class Lesson(NamedTuple):
+    """A notebook. `needs` are the numbers of those to read first; the costs are the README's."""
+
+    name: str
+    title: str
+    outcome: str
+    needs: tuple[int, ...]
+    minutes: str
+    download: str
+    hardware: str
+
+    @property
+    def number(self) -> int:
+        return int(self.name[:2])
+
+    def link(self, folder: str = "") -> str:
+        return f"[{self.number}. {self.title}]({folder}{self.name}.ipynb)"
+
+
+# fmt: off
+PARTS = {
+    "Use a DiT": (
+        Lesson("01_sample_dit", "Sample a DiT",
+               "sample by class name, and see what guidance and steps do",
+               (), "3", "VAE, 335 MB", "a GPU"),
+        Lesson("02_clone_dit", "Clone the official DiT",
+               "run the authors' code, and prove that diffusers computes the same",
+               (1,), "1", "VAE, the clone", "a 12 GB GPU"),
+        Lesson("03_train_dit", "Train a DiT",
+               "train on the bundled pictures or your own, and watch the run",
+               (1,), "4", "VAE", "a GPU"),
+        Lesson("04_fast_sampling", "Sample fast",
+               "cut the time, and measure what that costs",
+               (1,), "3", "VAE", "a GPU"),
+    ),
+    "Tenstorrent": (
+        Lesson("05_trace_with_ttnn", "Trace with ttnn",
+               "capture and read a model's graph",
+               (1,), "1", "VAE", "no card"),
+        Lesson("06_prepare_for_tenstorrent", "Prepare for Tenstorrent",
+               "turn a trace into a porting plan",
+               (5,), "1", "VAE", "a card is optional"),
+        Lesson("11_draw_on_tenstorrent", "Draw on Tenstorrent",
+               "run the DiT and its decoder in ttnn",
+               (6,), "1; 7 on the simulator", "optionally the simulator", "a card is optional"),
+        Lesson("16_port_your_own_model", "Port your own model",
+               "take a published U-Net to ttnn and to JAX",
+               (11,), "2; 8 on the simulator", "the U-Net, 143 MB", "a card is optional"),
+    ),
+    "Flux and JAX": (
+        Lesson("07_flux_dynamic_shapes", "Flux and dynamic shapes",
+               "compile Flux once for 26 resolutions, and time it correctly",
+               (1,), "4", "VAE; T5-small, 240 MB", "a 40 GB GPU"),
+        Lesson("08_flux_on_jax", "Flux on JAX",
+               "port a Flux pipeline with torchax, error by error",
+               (7,), "2", "VAE, T5-small", "an 80 GB GPU"),
+        Lesson("09_shard_flux", "Shard Flux",
+               "split Flux over devices and hosts, and size the real one",
+               (8,), "3", "T5-small", "four 16 GB devices"),
+        Lesson("10_save_and_deploy", "Save and deploy",
+               "run Flux in a program without PyTorch",
+               (8,), "2", "VAE, T5-small", "an 80 GB GPU"),
+        Lesson("12_make_it_yours", "Make it yours",
+               "add a subject, edit a picture, and deploy the result",
+               (7, 10), "7", "VAE, T5-small; a ResNet, 47 MB", "an 80 GB GPU"),
+    ),
+    "From first principles": (
+        Lesson("13_build_dit_and_flux", "Build the DiT and Flux",
+               "write both models from plain modules, and read their attention",
+               (1,), "1", "VAE, T5-small", "a 48 GB GPU"),
+        Lesson("14_flow_matching", "Flow matching",
+               "derive flow matching and DDPM, and distil to a few steps",
+               (13,), "2", "T5-small, a ResNet", "a 40 GB GPU"),
+        Lesson("15_copy_or_create", "Copy or create",
+               "train your own DiT on photographs, score it, and tell copying from learning",
+               (13, 14), "3", "none", "a GPU"),
+    ),
+}
+# fmt: on
+LESSONS = [lesson for lessons in PARTS.values() for lesson in lessons]
+HEADINGS = [f"Part {number}: {part}" for number, part in enumerate(PARTS, start=1)]
+_PART_OF = {
+    lesson: (heading, lessons)
+    for heading, lessons in zip(HEADINGS, PARTS.values(), strict=True)
+    for lesson in lessons
+}
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -41,6 +131,53 @@ def repository() -> str:
     return settings["tool"]["ditlab"]["repository"].removesuffix("/").removesuffix(".git")
 
 
+def place_line(lesson: Lesson) -> str:
+    """Return the line under a notebook's title: its part, and what to read first."""
+    heading, lessons = _PART_OF[lesson]
+    needs = " and ".join(other.link() for other in LESSONS if other.number in lesson.needs)
+    first = f"Read first: {needs}." if needs else "Every part starts here."
+    return f"**{heading}**, notebook {lessons.index(lesson) + 1} of {len(lessons)}. {first}"
+
+
+def next_line(lesson: Lesson) -> str:
+    """Return a notebook's last line."""
+    heading, lessons = _PART_OF[lesson]
+    if lesson == LESSONS[-1]:
+        others = " and ".join(part[0].link() for part in [*PARTS.values()][1:-1])
+        return f"**Next:** this ends the course. The parts on porting begin at {others}."
+    following = LESSONS[LESSONS.index(lesson) + 1]
+    onward = f"{following.link()}, where you {following.outcome}."
+    if following in lessons:
+        return f"**Next:** {onward}"
+    return f"**Next:** this ends {heading}. {_PART_OF[following][0]} begins with {onward}"
+
+
+def with_map(readme: str) -> str:
+    """Return the README, with the course's map between its two markers."""
+    text = ""
+    for heading, lessons in zip(HEADINGS, PARTS.values(), strict=True):
+        text += f"\n### {heading}\n\n"
+        text += "| Notebook | You leave able to | Minutes | Download | Hardware for `full` |\n"
+        text += "|---|---|---|---|---|\n"
+        for lesson in lessons:
+            costs = f"{lesson.minutes} | {lesson.download} | {lesson.hardware}"
+            text += f"| {lesson.link('notebooks/')} | {lesson.outcome} | {costs} |\n"
+    before, _, after = re.split(
+        r"(?<=<!-- map: from scripts/course.py -->\n)|(?=<!-- end -->)", readme
+    )
+    return f"{before}{text}\n{after}"
+
+
+def _place_in_course(notebook: NotebookNode, name: str) -> None:
+    (lesson,) = [lesson for lesson in LESSONS if lesson.name == name]
+    title, last = notebook.cells[0], notebook.cells[-1]
+    heading, text = re.sub(r"\n\n\*\*Part \d: .*", "", title.source, count=1).split("\n\n", 1)
+    title.source = f"{heading}\n\n{place_line(lesson)}\n\n{text}"
+    if last.source.startswith("**Next:**"):
+        notebook.cells.pop()
+    notebook.cells.append(new_markdown_cell(next_line(lesson)))
+
+
 def _cell_metadata(tags: list[str]) -> NotebookNode:
     """The site folds a cell by its tag. Colab and JupyterLab each want an entry of their own."""
     folded = {"cellView": "form", "jupyter": {"source_hidden": True}} if FOLDED in tags else {}
@@ -51,6 +188,7 @@ def standardise(notebook: NotebookNode, name: str, address: str) -> None:
     """Write the shared parts into a notebook. Its first cell keeps its `require` arguments."""
     notebook.metadata = NotebookNode(_METADATA)
     notebook.nbformat_minor = 5
+    _place_in_course(notebook, name)
     title, first = notebook.cells[0], next(c for c in notebook.cells if c.cell_type == "code")
     first.metadata.tags = [FOLDED, UNCOMPARED]
     for number, cell in enumerate(notebook.cells):
@@ -72,10 +210,3 @@ def as_text(notebook: NotebookNode) -> str:
         "cell_metadata_filter": "tags,-all",
     }
     return jupytext.writes(plain, "md:myst")
-
-
-def answers(notebook: NotebookNode) -> list[str]:
-    """Return the code of the exercises' folded answers."""
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    folded = "\n".join(re.findall(r"<details>.*?</details>", prose, re.DOTALL))
-    return re.findall(r"```python\n(.*?)```", folded, re.DOTALL)

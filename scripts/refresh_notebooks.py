@@ -1,6 +1,7 @@
 """Run notebooks from top to bottom, then save their outputs and their Markdown copies.
 
-The exercises' answers run too, after the last cell. A notebook that fails is left as it was.
+After the last cell, each exercise's check is tried on its right and wrong answers. A notebook that
+fails is left as it was. The README's map of the course is written too.
 """
 
 import argparse
@@ -13,7 +14,8 @@ from pathlib import Path
 
 import jupytext
 import nbformat
-from course import NOTEBOOKS, TEXT_COPIES, answers, as_text, repository, standardise
+from course import NOTEBOOKS, ROOT, TEXT_COPIES, as_text, repository, standardise, with_map
+from exercises import exercises, trials
 from nbclient import NotebookClient
 
 import ditlab
@@ -29,20 +31,23 @@ def formatted(notebook: nbformat.NotebookNode, name: str) -> nbformat.NotebookNo
     return nbformat.reads(text, as_version=4)
 
 
-def run(notebook: nbformat.NotebookNode, **more: str) -> None:
-    count = len(notebook.cells)
-    notebook.cells += [nbformat.v4.new_code_cell(answer) for answer in answers(notebook)]
+def run(notebook: nbformat.NotebookNode, name: str, **more: str) -> None:
+    count, tried = len(notebook.cells), [*trials(notebook, name)]
+    notebook.cells += [nbformat.v4.new_code_cell(trial.code) for trial in tried]
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
         client.store_widget_state = False
-        env = {name: value for name, value in os.environ.items() if name not in UNSET}
+        env = {key: value for key, value in os.environ.items() if key not in UNSET}
         client.execute(cwd=folder, env=env | QUIET | {"DITLAB_PROFILE": "mini"} | more)
+    for trial, cell in zip(tried, notebook.cells[count:], strict=True):
+        trial.verify("".join(output.get("text", "") for output in cell.outputs))
     del notebook.cells[count:]
 
 
 def keep_outputs(notebook: nbformat.NotebookNode, saved: nbformat.NotebookNode) -> None:
     new, old = ([c for c in one.cells if c.cell_type == "code"] for one in (notebook, saved))
-    if [c.source for c in new] != [c.source for c in old] or answers(notebook) != answers(saved):
+    answers, saved_answers = ([e.answer for e in exercises(one)] for one in (notebook, saved))
+    if [c.source for c in new] != [c.source for c in old] or answers != saved_answers:
         sys.exit("The code has changed too, so the notebook must run. Leave --prose-only out.")
     for cell, before in zip(new, old, strict=True):
         cell.update(outputs=before.outputs, execution_count=before.execution_count)
@@ -60,13 +65,13 @@ def refresh(name: str, from_text: bool, prose_only: bool) -> None:
     if prose_only:
         keep_outputs(notebook, nbformat.read(path, 4))
     elif name not in ON_THE_SIMULATOR:
-        run(notebook)
+        run(notebook, name)
     else:
         library = os.environ.get("TT_METAL_SIMULATOR") or ditlab.tenstorrent.simulator_path()
         if not Path(library).is_file():
             print(f"{name}: left as it was. Its outputs need the simulator: see `make simulator`.")
             return
-        run(notebook, TT_METAL_SIMULATOR=str(library))
+        run(notebook, name, TT_METAL_SIMULATOR=str(library))
     standardise(notebook, name, repository())
     for target, text in ((path, nbformat.writes(notebook) + "\n"), (text_copy, as_text(notebook))):
         with ditlab.atomic(target) as draft:
@@ -88,6 +93,8 @@ def main() -> None:
         parser.error(f"no notebook's name starts with {' or '.join(args.prefixes)}")
     for name in names:
         refresh(name, args.from_text, args.prose_only)
+    readme = ROOT / "README.md"
+    readme.write_text(with_map(readme.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,16 @@ import nbformat
 import pytest
 from course import (
     FOLDED,
+    LESSONS,
     NOTEBOOKS,
     TEXT_COPIES,
     UNCOMPARED,
-    answers,
     as_text,
     repository,
     standardise,
+    with_map,
 )
+from exercises import BLANK, CHECK, NOT_DONE, RIGHT, WRONG, exercises, trials, verdicts
 
 from support import ROOT
 
@@ -95,14 +97,46 @@ def test_nothing_escapes_nbval(name):
     )
     for cell in code[1:]:
         tags = set(cell.metadata.get("tags", ()))
-        assert "NBVAL_" not in cell.source and tags <= {FOLDED, UNCOMPARED}
+        assert "NBVAL_" not in cell.source and tags <= {FOLDED, UNCOMPARED, BLANK, CHECK}
         assert UNCOMPARED not in tags or "assert" in cell.source
-    assert len(answers(notebook)) >= 2
     shown = [out["data"] for cell in code for out in cell.outputs if "data" in out]
     assert all("image/png" in one for one in shown if "image/svg+xml" in one), (
         "untrusted, no SVG shows"
     )
     assert sum(FAULTS[name[:2]][0] in cell.source for cell in code) == 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_exercises_are_left_blank_and_have_answers_to_try(name):
+    """conftest.py runs the trials, after the notebook's own cells."""
+    notebook = read(name)
+    found = [*exercises(notebook)]
+    assert len(found) >= 2
+    for number, exercise in enumerate(found, start=1):
+        assert f"### Exercise {number}" in exercise.question.source
+        assert "</details>" not in exercise.question.source, "an answer sits against this question"
+        assert set(exercise.check.metadata.tags) == {CHECK, FOLDED}
+        printed = "".join(output.get("text", "") for output in exercise.check.outputs)
+        assert verdicts(printed) == [NOT_DONE]
+        tried = [t.verdict for t in trials(notebook, name) if f"exercise {number}," in t.name]
+        assert set(tried) == {WRONG, RIGHT}
+
+
+def test_the_table_gives_every_notebook_a_place_after_those_that_it_needs():
+    assert sorted(lesson.name for lesson in LESSONS) == NAMES
+    for place, lesson in enumerate(LESSONS):
+        assert set(lesson.needs) <= {earlier.number for earlier in LESSONS[:place]}
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert with_map(readme) == readme, "the README's map is stale: run `make notebooks`"
+
+
+def test_next_links_lead_through_the_whole_course():
+    walked = [NAMES[0]]
+    while "ends the course" not in (last := read(walked[-1]).cells[-1].source):
+        walked += re.findall(r"\((\w+)\.ipynb\)", last)
+        assert len(walked) == len(set(walked))
+    assert [name[:2] for name in walked[4:8]] == ["05", "06", "11", "16"]
+    assert sorted(walked) == NAMES
 
 
 @pytest.mark.parametrize("prefix", ["11", "16"])
