@@ -127,6 +127,24 @@ def test_against_diffusers_schedulers(sampler, steps, make, within):
     assert_near(ours, theirs, within)
 
 
+def test_uneven_timesteps_against_diffusers_dpm_solver():
+    scheduler, timesteps = diffusers.DPMSolverMultistepScheduler(**BETAS), [900, 560, 290, 70, 10]
+    scheduler.set_timesteps(timesteps=timesteps)
+    levels, model = diffusion.schedule("noise", "dpm++", None, timesteps), perfect_model("noise")
+    start = theirs = torch.randn(2, 4, 4, 4, generator=seeded())
+    for level in levels[:-1]:
+        theirs = scheduler.step(model(theirs, level), level.timestep, theirs).prev_sample
+    options = {"prediction": "noise", "sampler": "dpm++", "draw_noise": None}
+    assert_near([*diffusion.sample(model, start, levels, **options)][-1][1], theirs, 1e-4)
+
+
+def test_a_velocity_models_timesteps_run_from_noise_at_999_to_data_at_0(sit):
+    even = ditlab.sample_latents(sit, LABELS, sampler="euler", timesteps=np.linspace(999, 0, 8))
+    assert_near(even, SIT["euler.7"], 1e-4)
+    with pytest.raises(ValueError, match="falls from at most 999"):
+        ditlab.sample_latents(sit, LABELS, timesteps=[1.0, 0.5, 0.25])
+
+
 @needs_jax
 @pytest.mark.parametrize("sampler", diffusion.SOLVERS)
 def test_torch_numpy_and_jax_agree(sampler):

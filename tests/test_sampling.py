@@ -146,6 +146,8 @@ def test_nan_is_an_error(tiny):
     ("name", "values", "message"),
     [
         ("steps", [1, 0, -5, 1001, 2.5, "50", None, True], "steps must be .* from 2 to 1000"),
+        ("timesteps", [[], 500, "999", [1, 500], [500, 500], [1, 0]], "list that falls"),
+        ("timesteps", [[1000, 5], [500, -1], [0.9, 0.5], [[999, 5]], [None]], "Each of timesteps"),
         ("cfg_scale", [float("nan"), float("inf"), "4", None], "cfg_scale.* finite"),
         ("sampler", ["unipc", None], "Unknown sampler.*'ddim'"),
         ("seed", [1.5, None, 2**64], "seed must be"),
@@ -158,6 +160,19 @@ def test_bad_arguments_fail_before_any_work(tiny, name, values, message):
     for value in values:
         with pytest.raises(ValueError, match=message):
             ditlab.sample_steps(tiny, 0, **{name: value})
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_timesteps_say_where_the_steps_begin(tiny, sampler, form):
+    even = [step.timestep for step in ditlab.sample_steps(tiny, 3, sampler=sampler, steps=4)]
+    listed = ditlab.sample_latents(tiny, 3, sampler=sampler, timesteps=form(even))
+    assert torch.equal(listed, ditlab.sample_latents(tiny, 3, sampler=sampler, steps=4))
+    calls = record_calls(tiny)
+    ditlab.sample_latents(tiny, 3, sampler=sampler, timesteps=form([900, 70, 10]), steps=3)
+    assert [*dict(calls)] == [900, 70, 10]
+    with pytest.raises(ValueError, match="steps is 8, but timesteps has 3"):
+        ditlab.sample_latents(tiny, 3, timesteps=form([900, 70, 10]), steps=8)
 
 
 def test_numpy_and_torch_scalars_are_numbers(tiny):

@@ -73,18 +73,41 @@ def official_timesteps(steps: int) -> list[int]:
     return [round(position) for position in itertools.accumulate(strides)][::-1]
 
 
-def schedule(prediction: str, sampler: str, steps: int) -> list[Level]:
-    """Return the `steps + 1` levels of a run, of which the last has no noise."""
-    sampler = one_of("sampler", sampler, SOLVERS)
-    steps = whole_number("steps", steps, 1 if _is_velocity(prediction) else 2, TRAIN_STEPS)
-    if _is_velocity(prediction):
-        times = np.linspace(0, 1, steps + 1).tolist()
-        return [Level(*alpha_sigma(prediction, t), round((1 - t) * 999, 6), t) for t in times]
-    timesteps = official_timesteps(steps)
-    if sampler == "dpm++" and steps < TRAIN_STEPS:  # diffusers' spacing, which stops short of 0
-        timesteps = np.linspace(0, 999, steps + 1).round().astype(int)[:0:-1].tolist()
+def schedule(
+    prediction: str, sampler: str, steps: int | None, timesteps: Sequence[float] | None = None
+) -> list[Level]:
+    """Return the levels of a run: one at which each step begins, and a last one without noise.
+
+    The steps are evenly spaced, unless `timesteps` lists them. `steps` may then be None.
+    """
+    sampler, is_velocity = one_of("sampler", sampler, SOLVERS), _is_velocity(prediction)
+    if timesteps is not None:
+        timesteps = _checked(timesteps, steps, finite_number if is_velocity else whole_number)
+    elif is_velocity:
+        timesteps = np.linspace(999, 0, whole_number("steps", steps, 1, TRAIN_STEPS) + 1)[:-1]
+    else:
+        timesteps = official_timesteps(steps := whole_number("steps", steps, 2, TRAIN_STEPS))
+        if sampler == "dpm++" and steps < TRAIN_STEPS:  # diffusers' spacing, which stops short of 0
+            timesteps = np.linspace(0, 999, steps + 1).round().astype(int)[:0:-1].tolist()
+    if is_velocity:
+        times = {round(float(t), 6): 1 - float(t) / 999 for t in (*timesteps, 0)}
+        return [Level(*alpha_sigma(prediction, time), t, time) for t, time in times.items()]
     weights = np.transpose(alpha_sigma(prediction, np.array(timesteps))).tolist()
     return [Level(a, s, t, t) for (a, s), t in zip(weights, timesteps, strict=True)] + [CLEAN]
+
+
+def _checked(timesteps: Any, steps: int | None, number: Callable[..., float]) -> list[float]:
+    listed = timesteps.tolist() if hasattr(timesteps, "tolist") else timesteps
+    listed = listed if isinstance(listed, list | tuple | range) else []
+    found = [number("Each of timesteps", t, 0, TRAIN_STEPS - 1) for t in listed]
+    if not found or found[0] <= 1 or found != sorted(set(found), reverse=True):
+        raise ValueError(
+            "timesteps must be a list that falls from at most 999, the noisiest, towards 0, such "
+            f"as [999, 600, 300, 50]. These are {timesteps!r}."
+        )
+    if steps not in (None, len(found)):
+        raise ValueError(f"steps is {steps!r}, but timesteps has {len(found)}. Leave steps out.")
+    return found
 
 
 # What a model predicts

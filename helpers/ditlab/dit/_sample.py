@@ -14,7 +14,7 @@ from ditlab.common._output import progress_bar
 from ditlab.dit._labels import class_ids
 from ditlab.dit._model import checked_samples, draws_pixels, prediction_of
 
-_STRENGTH = 0.6
+_STEPS, _STRENGTH = 250, 0.6
 _PIXELS = 8  # along the side of one latent cell
 
 
@@ -39,7 +39,8 @@ def sample_latents(
     labels: Any,
     *,
     sampler: str = "ddpm",
-    steps: int = 250,
+    steps: int = _STEPS,
+    timesteps: Sequence[float] | None = None,
     cfg_scale: float = 4.0,
     seed: int | Sequence[int] = 0,
     guided_channels: int = 3,
@@ -58,6 +59,7 @@ def sample_latents(
         labels: class numbers or names: one, or a sequence, array or tensor of them.
         sampler: "ddpm", "ddim", "dpm++", "euler" or "heun". Each works on every model.
         steps: the number of updates, from 2 to 1000, or from 1 for a velocity model.
+        timesteps: where the steps begin, in place of `steps` even ones: falling from 999 towards 0.
         cfg_scale: the strength of guidance. 1 is none, and 0 ignores the label.
         seed: seeds a private CPU generator, which gives all the noise, in the official order.
             With a list, each picture has its own seed, and is what that seed gives alone.
@@ -79,7 +81,8 @@ def sample_steps(
     labels: Any,
     *,
     sampler: str = "ddpm",
-    steps: int = 250,
+    steps: int = _STEPS,
+    timesteps: Sequence[float] | None = None,
     cfg_scale: float = 4.0,
     seed: int | Sequence[int] = 0,
     guided_channels: int = 3,
@@ -97,7 +100,8 @@ def sample_steps(
     shape = (len(wanted), channels, side, side)
     rows = len(both) if batch_size is None else whole_number("batch_size", batch_size, 1)
     generators = [torch.Generator().manual_seed(n) for n in seed_numbers(seed, len(wanted))]
-    levels = diffusion.schedule(prediction, sampler, steps)
+    count = None if timesteps is not None and steps == _STEPS else steps
+    levels = diffusion.schedule(prediction, sampler, count, timesteps)
     strength = finite_number("strength", strength, 0, 1)
     if start is not None:  # SDEdit (Meng and others, 2021): run the last steps only
         start = checked_samples(model, "start", start, len(wanted), 1).cpu().expand(shape)
@@ -110,9 +114,9 @@ def sample_steps(
 
     def draw_noise(copies: int = 2) -> torch.Tensor:
         """At each step, the official code draws for a doubled batch, and uses the first half."""
-        count = len(wanted) // len(generators)
-        draws = [torch.randn(copies * count, *shape[1:], generator=rng) for rng in generators]
-        return torch.cat([noise[:count] for noise in draws])
+        each = len(wanted) // len(generators)
+        draws = [torch.randn(copies * each, *shape[1:], generator=rng) for rng in generators]
+        return torch.cat([noise[:each] for noise in draws])
 
     x = noise = draw_noise(copies=1)
 
