@@ -14,7 +14,7 @@ from ditlab import quality
 from ditlab.common import _kernels
 from ditlab.datasets import emoji
 from ditlab.fast import _decoder
-from ditlab.quality import Gate, Judge, features, kid, psnr, variety
+from ditlab.quality import CalibratedGate, Gate, Judge, features, kid, psnr, variety
 from support import seeded
 
 LABELS = list(range(8)) * 12
@@ -86,6 +86,35 @@ def test_the_gate_admits_the_same_distribution_and_rejects_another(gate):
     assert gate.faults({"accuracy": 98, "psnr": 30}) == []
     assert gate.faults({"accuracy": 97.9, "psnr": 29.9}) == ["accuracy", "psnr"]
     assert gate.faults({"kid": float("nan")}) == ["kid"]
+
+
+@pytest.mark.parametrize("draws", [3, 8])
+def test_a_calibrated_gate_passes_fresh_references_19_times_in_20(draws):
+    """Over many gates, with classes that overlap enough for the judge to make mistakes."""
+    labels, centres = LABELS[:48], 0.5 * torch.randn(8, 32, generator=seeded(99)).repeat(6, 1)
+    generator = seeded()
+
+    def draw(shift=0.0):
+        return centres + 0.8 * torch.randn(48, 32, generator=generator) + shift
+
+    judge = Judge(torch.cat([draw() for _ in range(8)]), labels * 8)
+    gates = [CalibratedGate([draw() for _ in range(draws)], labels, judge) for _ in range(20)]
+    passes = [not gate.faults(gate.scores(draw())) for gate in gates for _ in range(25)]
+    assert 0.93 <= np.mean(passes) <= 0.995
+    assert all("kid" in gate.faults(gate.scores(draw(0.4))) for gate in gates)
+    assert gates[0].faults(gates[0].scores(draw().roll(1, 0))) == ["accuracy"], "the wrong class"
+    assert "kid" in gates[0].faults(gates[0].scores(draw()[:8].repeat(6, 1))), "one for each class"
+
+
+def test_a_calibrated_gates_kid_is_kid_and_one_fault_is_allowed():
+    reference, judge = feature_set(0), Judge(feature_set(50), LABELS)
+    gate = CalibratedGate([reference] * 3, LABELS, judge)
+    assert gate.scores(feature_set(1))["kid"] == pytest.approx(kid(feature_set(1), reference))
+    assert judge.accuracy(reference, LABELS) == 100 and 95 < gate.least_accuracy < 99
+    with pytest.raises(ValueError, match="three draws"):
+        CalibratedGate([reference] * 2, LABELS, judge)
+    with pytest.raises(ValueError, match="95 pictures but 96 labels"):
+        CalibratedGate([reference, reference, reference[1:]], LABELS, judge)
 
 
 def test_psnr():

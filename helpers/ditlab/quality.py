@@ -7,7 +7,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import batched, zip_longest
 
@@ -21,10 +21,11 @@ from ditlab.common._hub import explained
 from ditlab.common._images import Pictures, read_pictures
 from ditlab.dit._labels import FolderLabel, Labels, imagenet_names, label_numbers, read_labels
 
-__all__ = ["Gate", "Judge", "features", "kid", "psnr", "variety"]
+__all__ = ["CalibratedGate", "Gate", "Judge", "features", "kid", "psnr", "variety"]
 
 _NETWORK = "timm/resnet18.a1_in1k"
 _ACCURACY_POINTS = 2.0
+_FALSE_ALARMS = {"accuracy": 0.01, "kid": 0.04}  # together, one set in 20
 
 type _Size = tuple[int, int] | None
 
@@ -162,6 +163,10 @@ def variety(pictures: Pictures, labels: Labels) -> float:
     return pairs.square().mean().item() / 2
 
 
+def _kernel(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a @ b.T / a.shape[1] + 1) ** 3
+
+
 def kid(pictures: Pictures, references: Pictures) -> float:
     """Return the Kernel Inception Distance of two sets of pictures, on ResNet-18's features.
 
@@ -178,7 +183,7 @@ def kid(pictures: Pictures, references: Pictures) -> float:
         )
 
     def mean_kernel(a: torch.Tensor, b: torch.Tensor) -> float:
-        kernel = (a @ b.T / a.shape[1] + 1) ** 3
+        kernel = _kernel(a, b)
         pairs = kernel[~torch.eye(len(a), dtype=torch.bool)] if len(a) == len(b) else kernel
         return pairs.mean().item()
 
@@ -237,3 +242,50 @@ class Gate:
             "psnr": lambda value: value >= self.least_psnr,
         }
         return [name for name, value in scores.items() if not passes[name](value)]
+
+
+class CalibratedGate(Gate):
+    """A gate that the reference sampler itself passes 19 times in 20. Prefer it to `Gate`.
+
+    `draws` are three or more sets of reference samples, each with these labels and its own seed.
+    A set's KID is taken against all of them together.
+    """
+
+    def __init__(self, draws: Sequence[Pictures], labels: Labels, judge: Judge) -> None:
+        self._labels, self._judge = read_labels(labels), judge
+        draws, count = list(draws), len(self._labels)
+        if len(draws) < 3 or count < 2:
+            raise ValueError("A CalibratedGate needs three draws, of two pictures or more each.")
+        draws[0], size = _with_size(draws[0])
+        self._size = judge._size or size
+        found = [features(draw, self._size) for draw in draws]
+        right = sum(judge.accuracy(draw, self._labels) for draw in found) * count / 100
+        self._reference = torch.cat(found).double()
+
+        # How many of a fresh draw would be named? The half is Jeffreys' prior, without which
+        # references that happen to be faultless would allow no fault at all.
+        rng = np.random.default_rng(0)
+        rates = rng.beta(right + 0.5, len(self._reference) - right + 0.5, 100_000)
+        fewest = np.quantile(rng.binomial(count, rates), _FALSE_ALARMS["accuracy"], method="lower")
+        self.least_accuracy = 100 * float(fewest / count)
+
+        # Which draw a picture fell into was chance. Deal them anew, and score one draw each time.
+        dealt = np.eye(len(draws))[rng.integers(len(draws), size=(4000, count))].swapaxes(1, 2)
+        weights = (dealt - (1 - dealt) / (len(draws) - 1)).reshape(len(dealt), -1)
+        kids = self._kids(self._reference, torch.from_numpy(weights))
+        self.most_kid = kids.quantile(1 - _FALSE_ALARMS["kid"]).item()
+
+    def _kids(self, found: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Return a KID for each row of weights, which are positive for one side."""
+        count = len(self._labels)
+        place = torch.arange(len(found)) % count  # as in `kid`, a place is not compared with itself
+        kernel = _kernel(found, found) * (place[:, None] != place)
+        return (weights @ kernel * weights).sum(-1) / (count * (count - 1))
+
+    def scores(self, pictures: Pictures) -> dict[str, float]:
+        """Return the "accuracy" and the "kid" of a set with the gate's labels."""
+        found, pooled = features(pictures, self._size), self._reference
+        accuracy = self._judge.accuracy(found, self._labels)
+        weights = pooled.new_full([len(found) + len(pooled)], -len(found) / len(pooled))
+        weights[: len(found)] = 1
+        return {"accuracy": accuracy, "kid": self._kids(torch.cat([found, pooled]), weights).item()}
