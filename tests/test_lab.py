@@ -9,9 +9,12 @@ import urllib.error
 import urllib.request
 
 import nbformat
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+import ditlab
 from support import ROOT
 
 pytestmark = pytest.mark.browser
@@ -131,6 +134,50 @@ def test_progress_bars_leave_nothing_in_a_saved_notebook(address, page, tmp_path
     assert [out.get("text") for out in nbformat.read(path, 4).cells[0].outputs] == ["All done\n"]
     open_notebook(page, address, "bars")
     expect(output).to_have_text("All done", timeout=60_000)
+
+
+CONTROLS = """
+import ditlab, ipywidgets
+
+ditlab.show_controls(ipywidgets.Button(description="Draw"))
+"""
+
+
+def test_saved_controls_reopen_as_a_line_of_text(address, page, tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks" / "01_sample_dit.ipynb", 4)
+    notebook.cells = [nbformat.v4.new_code_cell(CONTROLS)]
+    nbformat.write(notebook, tmp_path / "notebooks" / "controls.ipynb")
+    page.set_viewport_size({"width": 1200, "height": 800})
+    open_notebook(page, address, "controls")
+    choose(page, "Run", "Run All Cells")
+    button = page.get_by_role("button", name="Draw")
+    button.wait_for()
+    choose(page, "File", "Save Notebook")
+    page.get_by_text("Saving completed").wait_for()
+    choose(page, "Kernel", "Shut Down Kernel")
+    page.get_by_text("No Kernel").first.wait_for()
+
+    open_notebook(page, address, "controls")
+    error = page.get_by_text("model not found")
+    error.wait_for(state="attached")
+    expect(error).to_be_hidden()
+    before = "node => getComputedStyle(node, '::before')"
+    assert error.evaluate(f"{before}.content") == '"(Run the notebook to see the controls.)"'
+    assert error.evaluate(f"{before}.visibility") == "visible"
+    page.screenshot(path=os.environ.get("SCREENSHOT"))
+    choose(page, "Run", "Run All Cells")
+    button.wait_for()
+
+
+def test_captions_stay_legible_where_a_phone_shrinks_the_grid(page, tmp_path):
+    blank = Image.new("RGB", (128, 128), "white")
+    ditlab.make_grid([blank] * 6, ["butterfly"] * 6, columns=6).save(tmp_path / "grid.png")
+    (tmp_path / "page.html").write_text('<img src="grid.png" style="max-width: 100%">')
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto((tmp_path / "page.html").as_uri())
+    page.screenshot(path=tmp_path / "seen.png")
+    seen = np.asarray(Image.open(tmp_path / "seen.png").convert("L"))
+    assert (seen.min(axis=1) < 200).sum() >= 8, "rows of pixels with ink in them"
 
 
 def test_the_site_reads_on_a_phone_with_no_network(page, tmp_path):

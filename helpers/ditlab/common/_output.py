@@ -25,14 +25,19 @@ from ditlab.common._files import data_path
 
 USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 _GAP = 4
-_CAPTION_HEIGHT, _FONT_SIZE = 20, 12
+_CAPTION_HEIGHT, _SMALL_FONT, _LARGE_FONT = 20, 12, 18
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 def show_controls(widget: Any) -> None:
     """Display a widget. Where no kernel runs, as on GitHub, one line stands in for its repr."""
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    display({_VIEW: view, "text/plain": "(Run the notebook to see the controls.)"}, raw=True)
+    line = "(Run the notebook to see the controls.)"
+    display({_VIEW: view, "text/plain": line}, raw=True)
+    # JupyterLab saves the view without its model, and reopens it as an error, which this covers.
+    error = ".jp-OutputArea:has(.ditlab-controls) .jp-OutputArea-output.jupyter-widgets"
+    css = f"{error}{{visibility:hidden}} {error}::before{{visibility:visible; content:'{line}'}}"
+    display({"text/html": f"<style class='ditlab-controls'>{css}</style>"}, raw=True)
 
 
 def wants_progress() -> bool:
@@ -115,6 +120,9 @@ def make_grid(
     rows = math.ceil(len(tiles) / columns)
     grid = Image.new("RGB", (columns * across + _GAP, rows * down + _GAP), "white")
     draw = ImageDraw.Draw(grid)
+    # A narrow screen shrinks a wide grid, so its captions grow, as far as the longest one fits.
+    longest = max(map(ImageFont.truetype(USUAL_FONT, 100).getlength, texts)) / 100 + 0.3
+    font_size = max(_SMALL_FONT, int(min(_LARGE_FONT, grid.width / 30, width / longest)))
     undrawn: dict[str, str] = {}
     for index, (tile, text) in enumerate(zip(tiles, texts, strict=True)):
         left, top = _GAP + index % columns * across, _GAP + index // columns * down
@@ -122,12 +130,12 @@ def make_grid(
         grid.paste(
             tile, (left + (width - tile.width) // 2, top + (height - tile.height) // 2), tile
         )
-        if not (font := _font_for(text)):
+        if not (font := _font_for(text, font_size)):
             text = undrawn.setdefault(text, f"({len(undrawn) + 1})")
-            font = ImageFont.truetype(USUAL_FONT, _FONT_SIZE)
+            font = ImageFont.truetype(USUAL_FONT, font_size)
         while len(text) > 1 and font.getlength(text) > width:
             text = text[:-2] + "…"
-        draw.text((left + width / 2, top + height + 3), text, "black", font, anchor="ma")
+        draw.text((left + width / 2, top + height + 16), text, "black", font, anchor="ms")
     if undrawn:
         key = ", ".join(f"{number} {text}" for text, number in undrawn.items())
         notice = f"No font here has these captions' letters, so they are numbered: {key}. "
@@ -135,7 +143,7 @@ def make_grid(
     return grid
 
 
-def _font_for(text: str) -> ImageFont.FreeTypeFont | None:
+def _font_for(text: str, size: int) -> ImageFont.FreeTypeFont | None:
     """Return matplotlib's usual font, or else the first on this machine with all these letters."""
 
     def candidates() -> Iterator[str]:
@@ -146,7 +154,7 @@ def _font_for(text: str) -> ImageFont.FreeTypeFont | None:
     for path in candidates():
         with suppress(OSError, RuntimeError):  # not a font, or one of fixed sizes
             if "lastresort" not in path.lower() and all(map(FT2Font(path).get_char_index, letters)):
-                return ImageFont.truetype(path, _FONT_SIZE)
+                return ImageFont.truetype(path, size)
     return None
 
 
