@@ -26,7 +26,6 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 html_math_renderer = "mathml"  # which browsers draw themselves, with no script to download
 default_role = "code"
-autodoc_preserve_defaults = True
 autodoc_typehints = "none"
 
 html_theme = "furo"
@@ -68,11 +67,14 @@ def add_generated_parts(_: Any, page: str, source: list[str]) -> None:
     if generate := {root_doc: contents, "docs/api": docstrings}.get(page):
         source[0] += generate()
     elif page.startswith("notebooks/"):
-        source[0] = with_alt_text(source[0])
+        source[0] = with_labels(source[0])
 
 
-def with_alt_text(text: str) -> str:
-    """Describe a cell's pictures by their captions, or a plot's title, or else their section."""
+def with_labels(text: str) -> str:
+    """Name each folded cell by its title, and describe each cell's pictures.
+
+    A description has the section, and then a plot's title or a grid's captions.
+    """
     notebook, section = json.loads(text), ""
     for cell in notebook["cells"]:
         source = "".join(cell["source"])
@@ -82,8 +84,17 @@ def with_alt_text(text: str) -> str:
         titles = re.findall(r'title[=(]"([^"]+)"', source)[:1]
         notes = [one.get("metadata", {}).get("image/jpeg", {}) for one in cell["outputs"]]
         alt = ". ".join([section, *titles, *(one["alt"] for one in notes if "alt" in one)])
-        cell["metadata"]["mystnb"] = {"image": {"alt": alt}}
+        options: dict[str, Any] = {"image": {"alt": alt}}
+        if title := re.match(r"# @title ([^{}\n]+)", source):
+            options |= dict.fromkeys(("code_prompt_show", "code_prompt_hide"), title[1])
+        cell["metadata"]["mystnb"] = options
     return json.dumps(notebook)
+
+
+def name_default_functions(*event: Any) -> tuple[str | None, str | None]:
+    """Defaults show as their values. A function's would be `<function name>`."""
+    *_, signature, returns = event
+    return signature and re.sub(r"<function (\w+)>", r"\1", signature), returns
 
 
 def write_mathml(writer: Any, node: Any) -> None:
@@ -97,4 +108,5 @@ def write_mathml(writer: Any, node: Any) -> None:
 
 def setup(app: Any) -> None:
     app.connect("source-read", add_generated_parts)
+    app.connect("autodoc-process-signature", name_default_functions)
     app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))
