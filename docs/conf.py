@@ -92,9 +92,10 @@ def with_labels(text: str) -> str:
 
 
 def name_default_functions(*event: Any) -> tuple[str | None, str | None]:
-    """Defaults show as their values. A function's would be `<function name>`."""
+    """Defaults show as their values. A function shows as its public name, or else as `...`."""
     *_, signature, returns = event
-    return signature and re.sub(r"<function (\w+)>", r"\1", signature), returns
+    function = r"<function (?:([a-z]\w*)|_\w*|<lambda>)>"
+    return signature and re.sub(function, lambda found: found[1] or "...", signature), returns
 
 
 def write_mathml(writer: Any, node: Any) -> None:
