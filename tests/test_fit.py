@@ -3,6 +3,7 @@
 import collections
 import fractions
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW
 
+from ditlab.common import _output
 from ditlab.training import Recipe, fit
 from support import assert_near, seeded
 
@@ -48,6 +50,22 @@ def test_it_trains_in_train_mode_and_leaves_frozen_layers_still():
     trained = run(model).model
     assert not trained[0].running_mean.any() and (trained[1][0].running_mean > 1).all()
     assert not trained.training and not model.training
+
+
+def test_in_a_notebook_the_bar_leaves_what_is_printed_and_nothing_else(monkeypatch, capsys):
+    def look(step, _):
+        with _output.progress_bar("Sampling", 1, True) as bar:
+            bar.update()
+        print("looked at", step)
+
+    monkeypatch.setenv("DITLAB_PROGRESS", "1")
+    monkeypatch.setattr(_output, "get_ipython", lambda: SimpleNamespace(kernel=None))
+    run(stop_at=3, log=lambda step, _: print("step", step), callback=look, callback_every=2)
+    written, shown = capsys.readouterr().out, ""
+    for letter in written:  # as Jupyter does
+        shown = shown[:-1] if letter == "\b" else shown + letter
+    assert "Training" in written and "Sampling" in written
+    assert shown == "step 1\nstep 2\nlooked at 2\nstep 3\nlooked at 3\n"
 
 
 @pytest.mark.parametrize("norm", [0, -1, None, float("inf")])

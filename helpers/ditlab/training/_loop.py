@@ -19,6 +19,7 @@ from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.embeddings import LabelEmbedding
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from tqdm import tqdm
 
 from ditlab.common._checks import finite_number, seed_number, whole_number
 from ditlab.common._compiler import compile_options, may_compile
@@ -191,9 +192,9 @@ def fit[Model: torch.nn.Module](
             if save and (done % save_every == 0 or done == last):
                 save()
             if log and is_first:
-                log(done, run.losses[-1])
+                _without_bar(bar, log, done, run.losses[-1])
             if callback and is_first and (done % callback_every == 0 or done == last):
-                callback(done, ema)
+                _without_bar(bar, callback, done, ema)
         _processes.wait_for_all()
     if first < last and not has_learned:
         cause = "every gradient was zero" if recipe.learning_rate else "learning_rate is 0"
@@ -304,6 +305,13 @@ def _update(run: Run, loss: float, generator: torch.Generator) -> None:
         kept.copy_(buffer)
     run.losses.append(loss)
     run.random_state, run.is_whole = generator.get_state(), True
+
+
+def _without_bar(bar: tqdm, function: Callable[..., object], *arguments: object) -> None:
+    """The bar's next redraw would erase what the function prints."""
+    bar.clear()
+    function(*arguments)
+    bar.refresh()
 
 
 def _speed_up_blocks(
