@@ -49,11 +49,12 @@ def bundle(folder):
         {"sampler": "ddpm", "seed": 3},
         {"sampler": "ddpm", "seed": [3, 4]},
         {"sampler": "euler"},
+        {"sampler": "dpm++", "timesteps": (900, 560, 290, 10), "guidance_interval": (300, 999)},
         {"sampler": "heun", "steps": 4, "guidance_interval": (200, 800)},
     ],
 )
 def test_it_draws_what_torch_draws(mini, bundle, options):
-    options = {"steps": 6} | options
+    options = options if "timesteps" in options else {"steps": 6} | options
     latents = ditlab.sample_latents(mini[0], ["fox", 2], **{"sampler": "ddim"} | options)
     expected = ditlab.decode(mini[1], latents)
     assert max(map(gap, bundle(["fox", 2], **options), expected)) <= 1 < np.std(expected)
@@ -79,8 +80,8 @@ def test_a_pixel_dit_needs_no_vae_and_takes_every_sampler(tmp_path, channels, pr
     assert json.loads((tmp_path / "manifest.json").read_text())["prediction"] == prediction
     assert bundle.sizes == [(6, 6)]
     for sampler in SOLVERS:
-        for seed in (7, [1, 2, 3]):
-            options = {"sampler": sampler, "steps": 3, "seed": seed}
+        for run in ({"steps": 3, "seed": 7}, {"timesteps": [950, 600, 80], "seed": [1, 2, 3]}):
+            options = run | {"sampler": sampler}
             expected = ditlab.to_pictures(ditlab.sample_latents(model, [0, 1, "b"], **options))
             found = bundle([0, 1, "b"], **options)
             assert max(map(gap, found, expected)) <= 1 < np.std(expected), options
@@ -106,6 +107,8 @@ def test_a_picture_repeats_whatever_it_is_batched_with(bundle):
         ({"labels": 24}, "from 0 to 23"),
         ({"seed": [1, 2]}, "one for each of 1"),
         ({"steps": 1}, "steps"),
+        ({"steps": 3, "timesteps": [900, 400]}, "Leave steps out"),
+        ({"timesteps": [400, 900]}, "timesteps must be"),
         ({"sampler": "unipc"}, "Unknown sampler"),
     ],
 )

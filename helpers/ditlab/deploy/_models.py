@@ -25,6 +25,8 @@ from ditlab.dit._labels import label_numbers
 from ditlab.flux import _inputs
 from ditlab.specs import Settings
 
+_DIT_STEPS = 50
+
 
 def load(folder: PathLike) -> "Model | DiTModel":
     """Check and open a bundle: its folder, or a zip file of that folder."""
@@ -170,7 +172,8 @@ class DiTModel(_Loaded):
         labels: Any,
         *,
         sampler: str = "ddim",
-        steps: int = 50,
+        steps: int = _DIT_STEPS,
+        timesteps: Sequence[float] | None = None,
         cfg_scale: float = 4.0,
         seed: int | Sequence[int] = 0,
         guided_channels: int = 3,
@@ -179,7 +182,8 @@ class DiTModel(_Loaded):
         """Return a picture for each label. The arguments are those of `ditlab.sample_latents`."""
         wanted, shape = label_numbers(labels, self.class_names), self._manifest["latent_shape"]
         prediction = self._manifest.get("prediction", "noise")  # version 2 has no other
-        levels = diffusion.schedule(prediction, sampler, steps)
+        count = None if timesteps is not None and steps == _DIT_STEPS else steps
+        levels = diffusion.schedule(prediction, sampler, count, timesteps)
         scales = diffusion.channel_scales(cfg_scale, guided_channels, shape[0])
         guided = diffusion.guided_levels(levels, cfg_scale, guidance_interval)
         noise = Noise(seed, (len(wanted), *shape))
