@@ -28,19 +28,25 @@ def clone() -> Path:
     if not shutil.which("git"):
         raise OSError("Cloning the official code needs git. Install it from https://git-scm.com.")
     if not folder.exists():
-        _clone_into(folder, os.environ.get("DITLAB_DIT_REPO", "").strip() or URL)
+        source = os.environ.get("DITLAB_DIT_REPO", "").strip() or URL
+        address = os.path.expanduser(source)  # noqa: PTH111 - Path would spoil a URL's slashes
+        try:
+            with atomic(folder, exist_ok=True) as draft:
+                _git("clone", "--quiet", "--no-checkout", "--no-hardlinks", "--", address, draft)
+                _git("-C", draft, "checkout", "--quiet", "--detach", COMMIT)
+        except OSError as error:
+            raise OSError(
+                f"Could not clone {source} at commit {COMMIT[:7]} ({error}). Check the network, or "
+                "set DITLAB_DIT_REPO to a mirror or a local git clone."
+            ) from None
+    where = ("-C", folder, f"--git-dir={folder / '.git'}", f"--work-tree={folder}")
     try:
-        where = (f"--git-dir={folder / '.git'}", f"--work-tree={folder}")
-        changed = _git("-C", folder, *where, "diff", "--name-only", COMMIT, "--", "*.py").split()
+        _git(*where, "diff", "--name-only", "--exit-code", COMMIT, "--", "*.py")
     except OSError as error:
         raise OSError(
-            f"{folder} is not a whole clone ({error}). Delete it to clone anew."
+            f"The clone in {folder} differs from commit {COMMIT[:7]} ({error}). Move the folder "
+            "elsewhere to keep any changes of yours, and it will be cloned anew."
         ) from None
-    if changed:
-        raise OSError(
-            f"The clone in {folder} differs from commit {COMMIT[:7]} in {', '.join(changed)}. "
-            "Move the folder elsewhere to keep your changes, and it will be cloned anew."
-        )
     return folder
 
 
@@ -66,20 +72,8 @@ def _import_as(name: str, file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _clone_into(folder: Path, source: str) -> None:
-    address = os.path.expanduser(source)  # noqa: PTH111 - Path would spoil a URL's slashes
-    try:
-        with atomic(folder, exist_ok=True) as draft:
-            _git("clone", "--quiet", "--no-checkout", "--no-hardlinks", "--", address, draft)
-            _git("-C", draft, "checkout", "--quiet", "--detach", COMMIT)
-    except OSError as error:
-        raise OSError(
-            f"Could not clone {source} at commit {COMMIT[:7]} ({error}). Check the network, or set "
-            "DITLAB_DIT_REPO to a mirror or a local git clone."
-        ) from None
-
-
-def _git(*arguments: str | Path) -> str:
+def _git(*arguments: str | Path) -> None:
+    """Run git. If it fails, raise OSError with its complaint, or else with what it listed."""
     # Under a git hook these variables would redirect every command to the caller's repository.
     redirects = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     env = {name: value for name, value in os.environ.items() if name not in redirects}
@@ -95,5 +89,4 @@ def _git(*arguments: str | Path) -> str:
     except subprocess.TimeoutExpired:
         raise OSError(f"git gave no answer in {_TIMEOUT_SECONDS} s") from None
     if done.returncode:
-        raise OSError(done.stderr.strip().partition("\n")[0])
-    return done.stdout
+        raise OSError(done.stderr.strip().partition("\n")[0] or ", ".join(done.stdout.split()))

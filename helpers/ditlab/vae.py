@@ -1,21 +1,20 @@
 """Turn pictures into what a DiT works on, and back: a VAE's latents, or plain pixels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 
-from ditlab.common._devices import pick_device, pick_dtype
+from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
 from ditlab.common._hub import hub_model, locate
 from ditlab.common._images import Pictures, read_same_size, to_pictures
 from ditlab.common._output import progress_bar
-from ditlab.common._weights import CONFIG, from_pretrained, model_folder, read_json
+from ditlab.common._weights import CONFIG, from_pretrained, model_folder, pick_dtype, read_json
 from ditlab.specs import SOURCES
 
-# The VAE's activations take several kB a pixel, so it gets this many pixels at a time, or one
-# picture if that is larger.
-_PIXELS_PER_CALL = 256 * 256
 _KINDS = {"AutoencoderKL": AutoencoderKL, "AutoencoderTiny": AutoencoderTiny}
 
 type VAE = AutoencoderKL | AutoencoderTiny
@@ -46,9 +45,7 @@ def load_vae(
         )
     vae, report = from_pretrained(_KINDS[kind], folder, dtype)
     if missing := report["missing_keys"]:
-        raise ValueError(
-            f"{folder} has a file that is not this VAE's weights: it lacks {missing[0]}."
-        )
+        raise ValueError(f"The file in {folder} is not this VAE's weights: it lacks {missing[0]}.")
     return vae.to(device).eval()
 
 
@@ -66,14 +63,10 @@ def decode(vae: VAE, latents: torch.Tensor, *, progress: bool = True) -> list[Im
         )
     if not latents.isfinite().all():
         raise ValueError("The latents hold NaN or infinity. Sample them again, in float32.")
-    count = _pictures_per_call(latents.shape[2] * latents.shape[3] * _stride(vae) ** 2)
-    pictures: list[Image.Image] = []
-    with progress_bar("Decoding", len(latents), progress) as bar:
-        for start in range(0, len(latents), count):
-            chunk = latents[start : start + count].float() / vae.config.scaling_factor
-            chunk = (chunk + (vae.config.shift_factor or 0)).to(vae.device, vae.dtype)
-            pictures += to_pictures(_finite(vae.decode(chunk).sample))
-            bar.update(len(chunk))
+    pictures, area = [], latents.shape[2] * latents.shape[3] * _stride(vae) ** 2
+    for batch in _batches("Decoding", len(latents), area, progress):
+        raw = latents[batch].float() / vae.config.scaling_factor + (vae.config.shift_factor or 0)
+        pictures += to_pictures(_finite(vae.decode(raw.to(vae.device, vae.dtype)).sample))
     return pictures
 
 
@@ -84,14 +77,10 @@ def encode(vae: VAE, pictures: Pictures, *, progress: bool = True) -> torch.Tens
     They are the means of the VAE's posterior, scaled as a DiT expects. The pictures are PIL
     images, arrays or tensors.
     """
-    images = read_same_size(pictures, _stride(vae))
-    count, latents = _pictures_per_call(images[0].width * images[0].height), []
-    with progress_bar("Encoding", len(images), progress) as bar:
-        for start in range(0, len(images), count):
-            pixels = to_pixels(images[start : start + count])
-            encoded = vae.encode(pixels.to(vae.device, vae.dtype))
-            latents.append(_finite(encoded.latents if "latents" in encoded else encoded[0].mean))
-            bar.update(len(pixels))
+    images, latents = read_same_size(pictures, _stride(vae)), []
+    for batch in _batches("Encoding", len(images), images[0].width * images[0].height, progress):
+        encoded = vae.encode(to_pixels(images[batch]).to(vae.device, vae.dtype))
+        latents.append(_finite(encoded.latents if "latents" in encoded else encoded[0].mean))
     centred = torch.cat(latents) - (vae.config.shift_factor or 0)
     return (centred * vae.config.scaling_factor).contiguous()
 
@@ -112,8 +101,13 @@ def _stride(vae: VAE) -> int:
     return 2 ** (len(vae.config.block_out_channels) - 1)
 
 
-def _pictures_per_call(pixels: int) -> int:
-    return max(1, _PIXELS_PER_CALL // pixels)
+def _batches(title: str, count: int, area: int, progress: bool) -> Iterator[slice]:
+    """Split pictures of `area` pixels each, since the VAE's activations take several kB a pixel."""
+    size = max(1, 256 * 256 // area)
+    with progress_bar(title, count, progress) as bar:
+        for start in range(0, count, size):
+            yield slice(start, start + size)
+            bar.update(min(size, count - start))
 
 
 def _finite(output: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,16 @@
-"""Checks on arguments, so that all of them fail in the same words."""
+"""Checks on arguments, so that all of them fail in the same words, and warnings about them."""
 
 import math
+import warnings
 from collections.abc import Collection
 from numbers import Real
+from pathlib import Path
 from typing import Any
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into ditlab, however deep inside it this is."""
+    warnings.warn(message, stacklevel=2, skip_file_prefixes=(str(Path(__file__).parents[1]),))
 
 
 def _plain(value: Any) -> Any:

@@ -6,12 +6,12 @@ import os
 import shutil
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ditlab.common._checks import warn
 from ditlab.common._kernels import quote_library_paths
 from ditlab.common._output import muted
 
@@ -45,7 +45,7 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
 def may_compile(device: torch.device) -> bool:
     """For a caller who asked to compile: raise if it would fail, and warn if it would be wrong."""
     if reason := miscompiles(device):
-        warnings.warn(f"Not compiling: {reason}", stacklevel=3)
+        warn(f"Not compiling: {reason}")
         return False
     check_compiler(device)
     return True

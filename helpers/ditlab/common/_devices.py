@@ -1,4 +1,4 @@
-"""Which device and number type to use. torch and JAX are imported only when asked about."""
+"""Which device to use. torch and JAX are imported only when asked about."""
 
 import os
 import re
@@ -20,64 +20,47 @@ def pick_device(device: "str | torch.device | None" = None) -> "torch.device":
     """Return the device asked for, or DITLAB_DEVICE's, or the first usable of CUDA, MPS and CPU."""
     import torch
 
-    if device is not None:
-        return _checked(device, "device")
-    if _requested():
-        return _checked(_requested(), _VARIABLE)
-    if torch.cuda.is_available():
-        if not (reason := _lacks_kernels(_own_gpu(torch.device("cuda")))):
-            return torch.device("cuda")
-        warnings.warn(f"Not using the GPU: {reason}", stacklevel=1)
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
-def _checked(name: Any, origin: str) -> "torch.device":
-    import torch
-
-    unknown = ValueError(
-        f"Unknown device {name!r}. Set {origin} to 'cpu', 'cuda', 'cuda:1' or 'mps'."
-    )
+    if device is None and not _requested():
+        if torch.cuda.is_available():
+            if not (problem := _take_gpu(None)):
+                return torch.device("cuda")
+            warnings.warn(f"Not using the GPU: {problem}", stacklevel=1)
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    name, origin = (_requested(), _VARIABLE) if device is None else (device, "device")
     try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        raise unknown from None
-    if device.type == "cpu" or (origin != _VARIABLE and device.type not in ("cuda", "mps")):
-        return device
-    backend: Any = getattr(torch, device.type, None)
-    if not hasattr(backend, "device_count"):
-        raise unknown
+        chosen = torch.device(name)
+        if chosen.type == "cpu" or (device is not None and chosen.type not in ("cuda", "mps")):
+            return chosen
+        count = (backend := getattr(torch, chosen.type)).device_count()
+    except (RuntimeError, TypeError, AttributeError):
+        advice = f"Set {origin} to 'cpu', 'cuda', 'cuda:1' or 'mps'."
+        raise ValueError(f"Unknown device {name!r}. {advice}") from None
     way_out = f"Leave {origin} out, or set it to 'cpu'."
-    if not (torch.backends.mps if device.type == "mps" else backend).is_available():
-        raise ValueError(f"This machine's torch has no {device.type} device. {way_out}")
-    if device.index and device.index >= (count := backend.device_count()):
-        raise ValueError(f"There is no {device}: this machine has {count}, from 0. {way_out}")
-    if device.type == "cuda" and (reason := _lacks_kernels(_own_gpu(device))):
-        raise ValueError(f"Cannot use {device}: {reason} {way_out}")
-    return device
+    if not (torch.backends.mps if chosen.type == "mps" else backend).is_available():
+        raise ValueError(f"This machine's torch has no {chosen.type} device. {way_out}")
+    if chosen.index and chosen.index >= count:
+        raise ValueError(f"There is no {chosen}: this machine has {count}, from 0. {way_out}")
+    if chosen.type == "cuda" and (problem := _take_gpu(chosen.index)):
+        raise ValueError(f"Cannot use {chosen}: {problem} {way_out}")
+    return chosen
 
 
-def _own_gpu(device: "torch.device") -> "torch.device":
-    """Under torchrun, make a plain "cuda" mean this process's own GPU."""
+def _take_gpu(index: int | None) -> str:
+    """Make a plain "cuda" mean this process's own GPU. Say why the GPU is of no use, if so."""
     import torch
 
-    rank, count = os.environ.get("LOCAL_RANK"), torch.cuda.device_count()
-    if device.index is None and rank and count > 1:
+    rank, count = os.environ.get("LOCAL_RANK"), torch.cuda.device_count()  # torchrun sets it
+    if index is None and rank and count > 1:
         if int(rank) >= count:
             raise ValueError(
                 f"This process has LOCAL_RANK={rank}, and the machine has {count} GPUs. Start "
                 f"at most {count} processes on it."
             )
         torch.cuda.set_device(int(rank))
-    return device
-
-
-def _lacks_kernels(device: "torch.device") -> str:
-    """`is_available` is true on a GPU that this torch was not built for, where every op fails."""
-    import torch
-
+    # `is_available` is true on a GPU that this torch was not built for, where every op fails.
     try:
         with warnings.catch_warnings(action="ignore"):  # torch's own notice fills a screen
-            major, minor = torch.cuda.get_device_capability(device)
+            major, minor = torch.cuda.get_device_capability(index)
         built = torch.cuda.get_arch_list()
     except (RuntimeError, AssertionError):
         return ""  # CUDA does not start, and its first use will say why
@@ -114,13 +97,3 @@ def jax_platform() -> str:
     import jax.export
 
     return "cpu" if jax_device().platform == "cpu" else jax.export.default_export_platform()
-
-
-def pick_dtype(dtype: "torch.dtype | None") -> "torch.dtype":
-    import torch
-
-    if dtype is None:
-        return torch.float32
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise ValueError(f"dtype must be a torch float type such as torch.bfloat16, not {dtype!r}.")
-    return dtype

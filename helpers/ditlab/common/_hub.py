@@ -11,19 +11,12 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from ditlab.common import _weights
 from ditlab.common._files import PathLike
 from ditlab.common._output import TextBar, wants_progress
-from ditlab.common._weights import (
-    CONFIG,
-    PIPELINE_INDEX,
-    SCHEDULER_CONFIG,
-    WEIGHT_NAMES,
-    shard_names,
-    weight_files,
-)
+from ditlab.common._weights import CONFIG, PIPELINE_INDEX, SCHEDULER_CONFIG, WEIGHT_NAMES
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json", ".gguf")
-_TIMEOUT_SECONDS = 15
 
 
 def locate(
@@ -52,7 +45,7 @@ class Repo:
     def __init__(self, repo: str) -> None:
         with explained(repo):
             # This request has a time-out and no retries, so a dead network is reported quickly.
-            info = huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+            info = huggingface_hub.model_info(repo, timeout=15, files_metadata=True)
             self._repo, self._revision = repo, huggingface_hub.resolve_revision(repo)
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
@@ -68,9 +61,10 @@ class Repo:
         """Download the weights in these folders, such as "vae/", each in its best format only."""
         names = []
         for folder in folders:
-            for best in [folder + name for name in WEIGHT_NAMES if folder + name in self.sizes][:1]:
-                shards = shard_names(self.download(best) / best) if best.endswith(".json") else []
-                names += [best, *(folder + shard for shard in shards)]
+            if best := next((folder + n for n in WEIGHT_NAMES if folder + n in self.sizes), None):
+                names.append(best)
+                if best.endswith(".json"):
+                    names += [folder + n for n in _weights.shard_names(self.download(best) / best)]
         needed = sum(self.sizes.get(name, 0) for name in names if not (root / name).exists())
         if needed > (free := shutil.disk_usage(root).free):
             raise OSError(
@@ -87,7 +81,7 @@ def cached(repo: str, names: Sequence[str], folders: Sequence[str] = ()) -> Path
         files = [huggingface_hub.try_to_load_from_cache(repo, name) for name in names]
         if all(isinstance(file, str) for file in files):
             root = Path(str(files[0])).parents[names[0].count("/")]
-            return root if all(weight_files(root / folder) for folder in folders) else None
+            return root if all(_weights.weight_files(root / folder) for folder in folders) else None
     return None
 
 

@@ -2,13 +2,14 @@
 
 import io
 import struct
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from ditlab.common._checks import warn
 
 if TYPE_CHECKING:
     import torch
@@ -30,10 +31,9 @@ def read_pictures(pictures: Pictures) -> list[Image.Image]:
             images.append(upright(item))
             continue
         if item.dtype == np.uint8 and item.max() == 1:
-            warnings.warn(
+            warn(
                 "This picture's uint8 levels are 0 and 1 of 255, so it is black. If 1 means white, "
-                "pass floats or booleans.",
-                stacklevel=3,
+                "pass floats or booleans."
             )
         white = 255 if item.dtype == np.uint8 else _white(item, "picture")
         for levels in _channels_last(item, "picture"):
@@ -79,10 +79,9 @@ def read_masks(masks: Pictures) -> list[np.ndarray]:
                 )
             found.append(levels[..., :3].mean(-1).astype(np.float32))
     if (brightest := min(mask.max() for mask in found)) < 0.5:
-        warnings.warn(
+        warn(
             f"A mask selects {'next to ' if brightest else ''}nothing: its brightest level is "
-            f"{brightest:.0%} of white. Make it white where the picture should change.",
-            stacklevel=3,
+            f"{brightest:.0%} of white. Make it white where the picture should change."
         )
     return found
 

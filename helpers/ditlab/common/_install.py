@@ -22,7 +22,12 @@ def require(*extras: str) -> None:
     known = metadata.metadata("ditlab").get_all("Provides-Extra") or []
     if unknown := sorted(set(extras) - set(known)):
         raise ValueError(f"ditlab has no extra {unknown[0]!r}. Choose from {known}.")
-    needed = _needed(extras)
+    needed = [
+        requirement
+        for requirement in map(Requirement, metadata.requires("ditlab") or [])
+        if not requirement.marker
+        or any(requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+    ]
     if not (missing := [requirement for requirement in needed if not _is_met(requirement)]):
         return
     print("Installing", ", ".join(requirement.name for requirement in missing), flush=True)
@@ -42,14 +47,6 @@ def _version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _needed(extras: tuple[str, ...]) -> list[Requirement]:
-    def applies(requirement: Requirement) -> bool:
-        marker = requirement.marker
-        return not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))
-
-    return [*filter(applies, map(Requirement, metadata.requires("ditlab") or []))]
 
 
 def _is_met(requirement: Requirement) -> bool:

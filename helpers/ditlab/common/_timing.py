@@ -65,36 +65,31 @@ def measure_all(
 
 
 def _once(fn: Callable[[], Any]) -> tuple[float, Any]:
-    _finish(None)
     torch = sys.modules.get("torch")  # a framework that was never imported has no work queued
     if torch and torch.cuda.is_initialized():
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
         start.record()
-        result = fn()
-        _wait_for_jax(result)
+        result = _awaited(fn())
         end.record()
         end.synchronize()
         return start.elapsed_time(end), result
+    _awaited(None)
     began = time.perf_counter()
-    result = fn()
-    _finish(result)
+    result = _awaited(fn())
+    if torch and torch.cuda.is_initialized():  # by this very call
+        torch.cuda.synchronize()
     return 1000 * (time.perf_counter() - began), result
 
 
-def _finish(result: Any) -> None:
-    _wait_for_jax(result)
-    if torch := sys.modules.get("torch"):
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        if torch.backends.mps.is_available():
-            torch.mps.synchronize()
-
-
-def _wait_for_jax(result: Any) -> None:
-    if not (jax := sys.modules.get("jax")):
-        return
-    for leaf in jax.tree.leaves(result):
-        if isinstance(leaf, dict):  # a library's output class
-            _wait_for_jax([*leaf.values()])
-        else:  # a torchax tensor holds its JAX array
-            jax.block_until_ready(leaf.jax() if callable(getattr(leaf, "jax", None)) else leaf)
+def _awaited(result: Any) -> Any:
+    """Return `result`, once MPS is idle and JAX has computed all that is in it."""
+    if (torch := sys.modules.get("torch")) and torch.backends.mps.is_available():
+        torch.mps.synchronize()
+    if jax := sys.modules.get("jax"):
+        for leaf in jax.tree.leaves(result):
+            if isinstance(leaf, dict):  # a library's output class
+                _awaited([*leaf.values()])
+            else:  # a torchax tensor holds its JAX array
+                jax.block_until_ready(leaf.jax() if callable(getattr(leaf, "jax", None)) else leaf)
+    return result

@@ -1,6 +1,7 @@
 """Find a model's files in a diffusers folder, and read them without trusting them."""
 
 import argparse
+import codecs
 import json
 import re
 import warnings
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+
+type Weights = dict[str, torch.Tensor]
 
 # Marks ditlab's own checkpoints. Every earlier version must stay readable.
 FORMAT_KEY = "ditlab_format"
@@ -29,6 +32,11 @@ WEIGHT_NAMES = [
 ]
 
 _AGAIN = "Download or copy it again."
+_FAILED_DOWNLOADS = {
+    rb"\Z": f"empty. {_AGAIN}",
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs install` and `git lfs pull`.",
+    rb"<(!doctype|!--|html|head|body|\?xml)": "an HTML page. Download it from its direct link.",
+}
 
 
 def read_file(path: Path, *, mmap: bool = True) -> Any:
@@ -50,31 +58,18 @@ def read_file(path: Path, *, mmap: bool = True) -> Any:
 def read_json(path: Path) -> dict[str, Any]:
     _first_bytes(path)
     try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is cut off or is not JSON ({error}). {_AGAIN}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is not a diffusers config. {_AGAIN}")
-    return content
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is cut off or is not a config ({error}). {_AGAIN}") from error
 
 
 def _first_bytes(path: Path) -> bytes:
     """Return the start of a file, after ruling out what failed downloads leave behind."""
     with path.open("rb") as file:
         start = file.read(256)
-    if not start:
-        raise ValueError(f"{path} is empty. {_AGAIN}")
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://git-lfs"):
-        raise ValueError(
-            f"{path} is a Git LFS pointer, not the file it stands for. "
-            "Run `git lfs install` and `git lfs pull` in its repository."
-        )
-    if re.match(rb"<(!doctype|!--|html|head|body|\?xml)", text):
-        raise ValueError(
-            f"{path} is an HTML page, probably a log-in or error page saved by a download. "
-            "Download the file itself from its direct link."
-        )
+    for pattern, problem in _FAILED_DOWNLOADS.items():
+        if re.match(pattern, start.removeprefix(codecs.BOM_UTF8).lstrip().lower()):
+            raise ValueError(f"{path} is {problem}")
     return start
 
 
@@ -152,9 +147,13 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def from_pretrained(
-    kind: Any, folder: Path, dtype: torch.dtype
-) -> tuple[Any, dict[str, list[str]]]:
+def pick_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(f"dtype must be a torch float type such as torch.bfloat16, not {dtype!r}.")
+    return dtype or torch.float32
+
+
+def from_pretrained(kind: Any, folder: Path, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     """Load a diffusers or transformers model, and return the library's report on its keys too."""
     files = weight_files(folder)
     variant = next((name for name in ("fp16", "bf16") if f".{name}" in files[0].suffixes), None)
@@ -165,3 +164,23 @@ def from_pretrained(
         for file in files:
             read_file(file)  # whose errors name the cause
         raise OSError(f"Could not load {folder} ({error}). Download or save it again.") from error
+
+
+def misfit(weights: Weights, model: torch.nn.Module, spelling: dict[str, str]) -> str | None:
+    """Say how weights differ from a model's, if they do. `spelling` has the file's own keys."""
+    expected = {name: parameter.shape for name, parameter in model.named_parameters()}
+    # A GGUF tensor is a row of bytes, which knows the shape that it stands for.
+    quantised = {k: v.quant_shape for k, v in weights.items() if hasattr(v, "quant_shape")}
+    found = {key: tensor.shape for key, tensor in weights.items()} | quantised
+    problems = {
+        "also has": found.keys() - expected,
+        "lacks": expected.keys() - found,
+        "has the wrong shape for": {k for k in expected.keys() & found if expected[k] != found[k]},
+        "has no floats in": {
+            k for k in found.keys() - quantised if not weights[k].is_floating_point()
+        },
+    }
+    for problem, keys in problems.items():
+        if keys:
+            return f"{problem} {spelling.get(min(keys), min(keys))}"
+    return None

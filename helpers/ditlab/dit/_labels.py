@@ -4,12 +4,11 @@ import difflib
 import functools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import warn, whole_number
 
 if TYPE_CHECKING:
     from diffusers import DiTTransformer2DModel
@@ -42,9 +41,7 @@ def class_names(model: "DiTTransformer2DModel") -> list[str]:
     if names := model.config.get(CLASS_NAMES_KEY):
         return list(names)
     count = model.config.num_embeds_ada_norm
-    if count != IMAGENET_CLASSES:
-        return [str(number) for number in range(count)]
-    return list(imagenet_names())
+    return list(imagenet_names() if count == IMAGENET_CLASSES else map(str, range(count)))
 
 
 @functools.cache
@@ -95,7 +92,7 @@ def label_numbers(labels: Labels, names: list[str]) -> list[int]:
     numbers = [whole_number("A label for this model", n, 0, len(names) - 1) for n in numbers]
     bare = {label for label in given if not isinstance(label, str | FolderLabel)}
     if doubt := next(_doubts(bare, known), None):
-        warnings.warn(doubt, stacklevel=4)
+        warn(doubt)
     return numbers
 
 
@@ -110,11 +107,10 @@ def _from_folders(labels: list[Any], known: "Names") -> list[Any]:
     moved = [(name, x.number) for name, x in used.items() if known.matches(name) != [x.number]]
     if not known.are_positions:
         pairs = ", ".join(f"{name!r} on {known.names[number]!r}" for name, number in moved[:5])
-        warnings.warn(
+        warn(
             f"This model lacks a class of the folder, so the labels count as numbers, which puts "
             f"{pairs}. Training replaces what it knew by that name: to keep it, call "
-            "training.add_classes first.",
-            stacklevel=5,
+            "training.add_classes first."
         )
     return labels
 

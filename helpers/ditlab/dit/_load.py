@@ -1,13 +1,10 @@
 """Load a DiT from any of the formats in which people keep one, and save one."""
 
 import argparse
-import functools
 import json
 import math
 import re
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +12,22 @@ import torch
 from diffusers import DiTTransformer2DModel
 from safetensors.torch import save
 
-from ditlab.common._checks import one_of, whole_number
-from ditlab.common._devices import pick_device, pick_dtype
+from ditlab import diffusion
+from ditlab.common import _weights
+from ditlab.common._checks import one_of, warn, whole_number
+from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike, atomic
 from ditlab.common._hub import hub_model, locate
-from ditlab.common._weights import (
-    CONFIG,
-    FORMAT_KEY,
-    PIPELINE_INDEX,
-    SCHEDULER_CONFIG,
-    WEIGHT_NAMES,
-    model_folder,
-    read_file,
-    read_json,
-    weight_files,
-)
-from ditlab.diffusion import BETA_END, BETA_START, PREDICTIONS, TRAIN_STEPS
+from ditlab.common._weights import CONFIG, Weights, read_file, read_json
+from ditlab.dit import _model
 from ditlab.dit._labels import CLASS_NAMES_KEY
-from ditlab.dit._model import (
-    PIXELS_KEY,
-    PREDICTION_KEY,
-    Weights,
-    count_blocks,
-    empty_dit,
-    fill,
-    notes_on,
-    official_spelling,
-    official_state_dict,
-    prediction_of,
-    to_diffusers,
-    unwrapped,
-)
 from ditlab.specs import DIT_HEADS_BY_WIDTH, SOURCES, DiTSizes
 
+# What a source says beyond its weights' shapes: any of the entries of `notes_on`, the
+# "latent_size", and the "spelling" that it has for diffusers' keys.
+type Notes = dict[str, Any]
+
+_POSITIONS = "pos_embed.pos_embed"
 # Settings, as the training scripts, their forks or diffusers' schedulers name them.
 _AS_IN_SIT = {"path_type": "Linear", "prediction": "velocity"}
 _AS_IN_DIT = {
@@ -56,25 +36,11 @@ _AS_IN_DIT = {
     "predict_xstart": False,
     "noise_schedule": "linear",
     "beta_schedule": "linear",
-    "beta_start": BETA_START,
-    "beta_end": BETA_END,
-    "diffusion_steps": TRAIN_STEPS,
-    "num_train_timesteps": TRAIN_STEPS,
+    "beta_start": diffusion.BETA_START,
+    "beta_end": diffusion.BETA_END,
+    "diffusion_steps": diffusion.TRAIN_STEPS,
+    "num_train_timesteps": diffusion.TRAIN_STEPS,
 }
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """Weights in diffusers' layout, and what their source says beyond their shapes."""
-
-    weights: Weights
-    latent_size: int
-    num_heads: int | None
-    class_names: Mapping[str, str] | list[str] | None
-    positions: torch.Tensor | None
-    prediction: str | None
-    pixels: bool
-    spell: Callable[[str], str] = str  # a key of `weights`, as the source writes it
 
 
 def load_dit(
@@ -95,33 +61,37 @@ def load_dit(
         device: by default `pick_device`'s.
         dtype: by default float32, whatever the file holds.
     """
-    device, dtype = pick_device(device), pick_dtype(dtype)
+    device, dtype = pick_device(device), _weights.pick_dtype(dtype)
     path = locate(source, SOURCES["dit"], lambda repo: hub_model(repo, "transformer"))
-    is_in_folder = path.name in WEIGHT_NAMES and path.with_name(CONFIG).is_file()
+    is_in_folder = path.name in _weights.WEIGHT_NAMES and path.with_name(CONFIG).is_file()
     if path.is_dir():
-        folder = model_folder(path, "transformer")
-        stored = _read_diffusers(folder, weight_files(folder))
+        folder = _weights.model_folder(path, "transformer")
+        weights, notes = _read_diffusers(folder, _weights.weight_files(folder))
     elif is_in_folder and path.name.startswith("diffusion_") and path.suffix != ".json":
-        stored = _read_diffusers(path.parent, [path])
+        weights, notes = _read_diffusers(path.parent, [path])
     else:
-        stored = _read_checkpoint(path)
-    sizes = _sizes(stored, num_heads, path)
-    names = _names(stored.class_names, sizes.num_classes)
-    model = empty_dit(sizes, names, _prediction(prediction, stored.prediction, path), stored.pixels)
-    _check_fit(model, stored, path)
-    _use_positions(model, stored.positions, path)
-    return fill(model, stored.weights, device, dtype)
+        weights, notes = _read_checkpoint(path)
+    positions = weights.pop(_POSITIONS, None)
+    sizes = _sizes(weights, notes, num_heads, path)
+    names = _names(notes.get("class_names"), sizes.num_classes)
+    prediction = _prediction(prediction, notes.get("prediction"), path)
+    model = _model.empty_dit(sizes, names, prediction, notes.get("pixels", False))
+    if problem := _weights.misfit(weights, model, notes["spelling"]):
+        raise _not_a_dit(path, f"it {problem}")
+    if positions is not None:
+        _use_positions(model, positions, path)
+    return _model.fill(model, weights, device, dtype)
 
 
 def save_dit(
     model: DiTTransformer2DModel, path: PathLike, dtype: torch.dtype | None = None
 ) -> None:
     """Write one .safetensors file with the official keys, and what `load_dit` needs besides."""
-    weights = official_state_dict(model)
+    weights, notes = _model.official_state_dict(model), _model.notes_on(model)
     # The position table stays exact, because the official code reads it from the file.
     weights |= {key: value.to(dtype) for key, value in weights.items() if key != "pos_embed"}
     # A release that knows only noise models refuses format 3, and still opens the others.
-    notes = {FORMAT_KEY: 3 if prediction_of(model) == "velocity" else 1, **notes_on(model)}
+    notes = {_weights.FORMAT_KEY: 3 if notes["prediction"] == "velocity" else 1, **notes}
     with atomic(path) as draft:
         draft.write_bytes(save(weights, {"format": "pt", "ditlab": json.dumps(notes)}))
 
@@ -133,7 +103,7 @@ def _not_a_dit(path: Path, reason: str) -> ValueError:
     )
 
 
-def _tensors(content: Any, path: Path) -> Weights:
+def _tensors(content: object, path: Path) -> Weights:
     """Pick the weights out of a file's content, preferring a training run's average."""
     if not isinstance(content, Mapping):
         raise _not_a_dit(path, f"it holds a {type(content).__name__}, not a state dict")
@@ -143,34 +113,33 @@ def _tensors(content: Any, path: Path) -> Weights:
     return {str(key): value for key, value in content.items() if isinstance(value, torch.Tensor)}
 
 
-def _read_checkpoint(path: Path) -> _Stored:
+def _read_checkpoint(path: Path) -> tuple[Weights, Notes]:
+    """Read a file in the official layout, into diffusers'."""
     content = read_file(path)
     as_written = _tensors(content, path)
-    weights = {unwrapped(key): tensor for key, tensor in as_written.items()}
-    prediction = _stated_prediction(arguments := _arguments_in(content), path)
+    weights = {_model.unwrapped(key): tensor for key, tensor in as_written.items()}
+    arguments: dict[str, Any] = {}  # a training checkpoint's command line or recipe
+    for part in (content.get("args"), content.get("recipe")):
+        if isinstance(part, argparse.Namespace | Mapping):
+            arguments |= part if isinstance(part, Mapping) else vars(part)
+    notes = {"prediction": _stated_prediction(arguments, path), **content}
     if "pos_embed.proj.weight" in weights and "proj_out_1.weight" in weights:
         raise ValueError(
             f"{path} holds diffusers weights, which do not reveal the picture size. "
             f"Pass the folder that save_pretrained wrote, with its {CONFIG}."
         )
-    positions, patches = weights.pop("pos_embed", None), weights.get("x_embedder.proj.weight")
+    positions, patches = weights.get("pos_embed"), weights.get("x_embedder.proj.weight")
     if positions is None or patches is None or positions.ndim != 3 or patches.ndim != 4:
         raise _not_a_dit(path, f"it lacks pos_embed or x_embedder, and has {list(weights)[:3]}")
     if (table := weights.get("y_embedder.embedding_table.weight")) is not None and table.ndim:
         _check_null_label(arguments, len(table), path)
-    return _Stored(
-        weights=to_diffusers(weights),
-        latent_size=math.isqrt(positions.shape[1]) * patches.shape[-1],
-        num_heads=content.get("num_heads"),
-        class_names=content.get("class_names"),
-        positions=positions,
-        prediction=content.get("prediction", prediction),
-        pixels=content.get("pixels", False),
-        spell=functools.partial(official_spelling, file_keys=[*as_written]),
-    )
+    notes["latent_size"] = math.isqrt(positions.shape[1]) * patches.shape[-1]
+    notes["spelling"] = _model.official_spelling(as_written)
+    weights[_POSITIONS] = weights.pop("pos_embed")
+    return _model.to_diffusers(weights), notes
 
 
-def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
+def _read_diffusers(folder: Path, files: list[Path]) -> tuple[Weights, Notes]:
     config = read_json(folder / CONFIG)
     kind = config.get("_class_name")
     is_legacy = kind == "Transformer2DModel" and config.get("norm_type") == "ada_norm_zero"
@@ -178,72 +147,65 @@ def _read_diffusers(folder: Path, files: list[Path]) -> _Stored:
         raise _not_a_dit(folder, f"its config describes a {kind or config.get('model_type')}")
     if config.get("activation_fn", "gelu-approximate") != "gelu-approximate":
         raise _not_a_dit(folder, f"its activation is {config['activation_fn']}, not tanh GELU")
-    names, index = config.get(CLASS_NAMES_KEY), folder.absolute().parent / PIPELINE_INDEX
+    names, index = config.get(CLASS_NAMES_KEY), folder.absolute().parent / _weights.PIPELINE_INDEX
     if folder.absolute().name == "transformer" and index.is_file():
         names = read_json(index).get("id2label") or names
-        if (schedule := index.parent / SCHEDULER_CONFIG).is_file():
+        if (schedule := index.parent / _weights.SCHEDULER_CONFIG).is_file():
             _stated_prediction(read_json(schedule), schedule)
     weights: Weights = {}
     for file in files:
-        weights |= {unwrapped(k): v for k, v in _tensors(read_file(file), file).items()}
-    return _Stored(
-        weights=weights,
-        latent_size=config.get("sample_size", 32),  # the defaults are diffusers' own
-        num_heads=config.get("num_attention_heads", 16),
-        class_names=names,
-        positions=weights.pop("pos_embed.pos_embed", None),
-        prediction=config.get(PREDICTION_KEY),
-        pixels=config.get(PIXELS_KEY, False),
-    )
+        weights |= {_model.unwrapped(k): v for k, v in _tensors(read_file(file), file).items()}
+    return weights, {
+        "latent_size": config.get("sample_size", 32),  # the defaults are diffusers' own
+        "num_heads": config.get("num_attention_heads", 16),
+        "class_names": names,
+        "prediction": config.get(_model.PREDICTION_KEY),
+        "pixels": config.get(_model.PIXELS_KEY, False),
+        "spelling": {},
+    }
 
 
-def _sizes(stored: _Stored, num_heads: int | None, path: Path) -> DiTSizes:
-    def rows(key: str) -> int:
-        if key not in stored.weights or stored.weights[key].ndim < 2:
-            raise _not_a_dit(path, f"it lacks {stored.spell(key)}")
-        return len(stored.weights[key])
+def _sizes(weights: Weights, notes: Notes, num_heads: int | None, path: Path) -> DiTSizes:
+    def shape(key: str) -> torch.Size:
+        if key not in weights or weights[key].ndim < 2:
+            raise _not_a_dit(path, f"it lacks {notes['spelling'].get(key, key)}")
+        return weights[key].shape
 
-    width = rows("pos_embed.proj.weight")
-    patches = stored.weights["pos_embed.proj.weight"].shape
-    block = "transformer_blocks.0."
-    return DiTSizes(
-        width=width,
-        depth=count_blocks(stored.weights),
-        mlp_width=rows(block + "ff.net.0.proj.weight"),
-        latent_size=stored.latent_size,
-        patch_size=patches[-1],
-        in_channels=patches[1],
-        out_channels=rows("proj_out_2.weight") // patches[-1] ** 2,
-        # The table's last row stands for "no class".
-        num_classes=rows(block + "norm1.emb.class_embedder.embedding_table.weight") - 1,
-        num_heads=_heads(width, num_heads, stored.num_heads, path),
-    )
-
-
-def _heads(width: int, asked: int | None, stated: int | None, path: Path) -> int:
-    if asked is not None:
-        asked = whole_number("num_heads", asked, 1)
-        if stated not in (None, asked) and width % asked == 0:
-            raise ValueError(f"{path} has {stated} heads, not {asked}. Leave num_heads out.")
-    heads = asked or stated or DIT_HEADS_BY_WIDTH.get(width)
-    if heads is None:
+    patches, outputs = shape("pos_embed.proj.weight"), shape("proj_out_2.weight")
+    hidden = shape("transformer_blocks.0.ff.net.0.proj.weight")
+    labels = shape(_model.EMBEDDER + "class_embedder.embedding_table.weight")
+    width, stated = patches[0], notes.get("num_heads")
+    if num_heads is not None:
+        num_heads = whole_number("num_heads", num_heads, 1)
+        if stated not in (None, num_heads) and width % num_heads == 0:
+            raise ValueError(f"{path} has {stated} heads, not {num_heads}. Leave num_heads out.")
+    if not (num_heads := num_heads or stated or DIT_HEADS_BY_WIDTH.get(width)):
         raise ValueError(
             f"{path} does not record its head count, and its width, {width}, is not a standard "
             "one. Pass the count it was trained with: load_dit(..., num_heads=...)."
         )
-    return heads
+    return DiTSizes(
+        width=width,
+        depth=_model.count_blocks(weights),
+        num_heads=num_heads,
+        mlp_width=hidden[0],
+        latent_size=notes["latent_size"],
+        patch_size=patches[-1],
+        in_channels=patches[1],
+        out_channels=outputs[0] // patches[-1] ** 2,
+        num_classes=labels[0] - 1,  # the last row stands for "no class"
+    )
 
 
 def _prediction(asked: str | None, stated: str | None, path: Path) -> str:
     if asked is not None:
-        asked = one_of("prediction", asked, PREDICTIONS)
+        asked = one_of("prediction", asked, diffusion.PREDICTIONS)
         if stated not in (None, asked):
             raise ValueError(f"{path} predicts {stated}, not {asked}. Leave prediction out.")
     elif stated is None and re.search(r"(?<![A-Za-z])(?i:sit)(?![a-z])", path.name):
-        warnings.warn(
+        warn(
             f"{path.name} is named like SiT's weights, and does not say what it predicts. It is "
-            'taken to predict noise. If it is a SiT, pass prediction="velocity".',
-            stacklevel=3,
+            'taken to predict noise. If it is a SiT, pass prediction="velocity".'
         )
     return asked or stated or "noise"
 
@@ -252,51 +214,28 @@ def _names(names: Mapping[str, str] | list[str] | None, count: int) -> list[str]
     if isinstance(names, Mapping):
         return [names.get(str(number), str(number)) for number in range(count)]
     if names is not None and len(names) != count:
-        warnings.warn(f"Left out {len(names)} class names, for {count} classes.", stacklevel=3)
+        warn(f"Left out {len(names)} class names, for {count} classes.")
         return None
     return names
 
 
-def _check_fit(model: DiTTransformer2DModel, stored: _Stored, path: Path) -> None:
-    weights = stored.weights
-    expected = {name: parameter.shape for name, parameter in model.named_parameters()}
-    found = {name: tensor.shape for name, tensor in weights.items()}
-    problems = {
-        "lacks": expected.keys() - found.keys(),
-        "also has": found.keys() - expected.keys(),
-        "has the wrong shape for": {k for k in expected.keys() & found if expected[k] != found[k]},
-        "has no floats in": {k for k, v in weights.items() if not v.is_floating_point()},
-    }
-    for problem, keys in problems.items():
-        if spelt := {*map(stored.spell, keys)}:
-            raise _not_a_dit(path, f"it {problem} {min(spelt)} ({len(spelt)} such in all)")
-
-
-def _use_positions(model: DiTTransformer2DModel, table: torch.Tensor | None, path: Path) -> None:
+def _use_positions(model: DiTTransformer2DModel, table: torch.Tensor, path: Path) -> None:
     """Follow the official code in using the file's table, if it is not the usual one."""
     usual = model.pos_embed.pos_embed
-    if table is None:
-        return
     if table.shape != usual.shape:
         raise _not_a_dit(path, f"its pos_embed is {tuple(table.shape)}, not {tuple(usual.shape)}")
     if (table.float() - usual).abs().max() > 0.005:  # more than rounding to bfloat16
-        usual.copy_(table)
-        model.pos_embed.register_buffer("pos_embed", usual)  # now save_pretrained keeps it
-
-
-def _arguments_in(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the command line or the recipe that a training checkpoint holds, if any."""
-    found = [content.get(key) for key in ("args", "recipe")]
-    found = [vars(part) if isinstance(part, argparse.Namespace) else part for part in found]
-    return {k: v for part in found if isinstance(part, Mapping) for k, v in part.items()}
+        model.pos_embed.register_buffer("pos_embed", usual.copy_(table))  # save_pretrained keeps it
 
 
 def _stated_prediction(arguments: Mapping[str, Any], path: Path) -> str | None:
     """Return what a source's own arguments say that it predicts. Refuse any other schedule."""
-    given = {key: value for key, value in arguments.items() if value is not None}
+    # Rounded, since a beta may have been through float32.
+    given = {k: round(v, 8) if isinstance(v, float) else v for k, v in arguments.items()}
+    given = {key: value for key, value in given.items() if value is not None}
     is_sit = "path_type" in given or str(given.get("model")).lower().startswith("sit")
     usual = _AS_IN_SIT if is_sit else _AS_IN_DIT
-    if odd := [f"{k}={v!r}" for k, v in given.items() if k in usual and not _same(v, usual[k])]:
+    if odd := [f"{k}={v!r}" for k, v in given.items() if k in usual and v != usual[k]]:
         raise ValueError(
             f"{path} says {', '.join(odd)}. ditlab samples models that predict noise on DiT's "
             "schedule, or velocity on SiT's linear path, and would draw nonsense from this one. "
@@ -316,13 +255,7 @@ def _check_null_label(arguments: Mapping[str, Any], rows: int, path: Path) -> No
             "save the weights alone, and sample with cfg_scale=1."
         )
     if 0 in dropout:
-        warnings.warn(
+        warn(
             f"{path.name} was trained without label dropout, so its null label means nothing. "
-            "Sample it with cfg_scale=1.",
-            stacklevel=4,
+            "Sample it with cfg_scale=1."
         )
-
-
-def _same(value: Any, usual: Any) -> bool:
-    are_floats = isinstance(value, float) and isinstance(usual, float)
-    return math.isclose(value, usual, rel_tol=1e-6) if are_floats else value == usual

@@ -1,7 +1,6 @@
 """Build diffusers' DiT so that it computes what the official one does, and translate their keys."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +9,32 @@ from accelerate import init_empty_weights
 from diffusers import DiTTransformer2DModel
 from diffusers.models.attention import FeedForward
 
-from ditlab.common._checks import one_of
+from ditlab.common._checks import one_of, warn
+from ditlab.common._weights import Weights
 from ditlab.diffusion import PREDICTIONS
 from ditlab.dit._labels import CLASS_NAMES_KEY, class_names
 from ditlab.specs import DiTSizes
 
-type Weights = dict[str, torch.Tensor]
-
 # In the config, which save_pretrained keeps.
 PREDICTION_KEY, PIXELS_KEY = "_ditlab_prediction", "_ditlab_pixels"
 _NORM_EPS = 1e-6  # diffusers 0.43 defaults to 1e-5
+
+EMBEDDER = "transformer_blocks.0.norm1.emb."  # diffusers has a copy in each block
+_BLOCK = "transformer_blocks.{}."
+# Each official layer, and diffusers' layers that share its rows. {} is a block's number.
+_LAYERS = {
+    "x_embedder.proj": ["pos_embed.proj"],
+    "t_embedder.mlp.0": [EMBEDDER + "timestep_embedder.linear_1"],
+    "t_embedder.mlp.2": [EMBEDDER + "timestep_embedder.linear_2"],
+    "y_embedder.embedding_table": [EMBEDDER + "class_embedder.embedding_table"],
+    "final_layer.adaLN_modulation.1": ["proj_out_1"],
+    "final_layer.linear": ["proj_out_2"],
+    "blocks.{}.attn.qkv": [_BLOCK + "attn1.to_q", _BLOCK + "attn1.to_k", _BLOCK + "attn1.to_v"],
+    "blocks.{}.attn.proj": [_BLOCK + "attn1.to_out.0"],
+    "blocks.{}.mlp.fc1": [_BLOCK + "ff.net.0.proj"],
+    "blocks.{}.mlp.fc2": [_BLOCK + "ff.net.2"],
+    "blocks.{}.adaLN_modulation.1": [_BLOCK + "norm1.linear"],
+}
 
 
 def prediction_of(model: DiTTransformer2DModel) -> str:
@@ -131,10 +146,9 @@ def make_savable(model: DiTTransformer2DModel) -> None:
     if len(set(embedders)) > 1:
         tie_embedders(model)
     if embedders[0].time_proj.downscale_freq_shift or model.config.norm_eps != _NORM_EPS:
-        warnings.warn(
+        warn(
             "This DiT has stock diffusers' settings, and a checkpoint has the official ones. The "
-            "trained copy gets those, and one embedder for all blocks, as from load_dit.",
-            stacklevel=4,
+            "trained copy gets those, and one embedder for all blocks, as from load_dit."
         )
         _use_official_settings(model)
 
@@ -172,26 +186,6 @@ def official_state_dict(model: DiTTransformer2DModel) -> Weights:
     return {"pos_embed": model.pos_embed.pos_embed.to("cpu", model.dtype, copy=True), **weights}
 
 
-_EMBEDDER = "transformer_blocks.0.norm1.emb."
-# Official prefix: diffusers prefix.
-_OUTSIDE_BLOCKS = {
-    "x_embedder.proj.": "pos_embed.proj.",
-    "t_embedder.mlp.0.": _EMBEDDER + "timestep_embedder.linear_1.",
-    "t_embedder.mlp.2.": _EMBEDDER + "timestep_embedder.linear_2.",
-    "y_embedder.embedding_table.": _EMBEDDER + "class_embedder.embedding_table.",
-    "final_layer.adaLN_modulation.1.": "proj_out_1.",
-    "final_layer.linear.": "proj_out_2.",
-}
-# The official code computes query, key and value with one matrix, where diffusers has three.
-_INSIDE_BLOCKS = {
-    "attn.qkv.": ("attn1.to_q.", "attn1.to_k.", "attn1.to_v."),
-    "attn.proj.": ("attn1.to_out.0.",),
-    "mlp.fc1.": ("ff.net.0.proj.",),
-    "mlp.fc2.": ("ff.net.2.",),
-    "adaLN_modulation.1.": ("norm1.linear.",),
-}
-
-
 def unwrapped(key: str) -> str:
     """Drop what DDP, torch.compile and activation checkpointing add to a key."""
     wrappers = ("module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -200,62 +194,53 @@ def unwrapped(key: str) -> str:
 
 def count_blocks(weights: Weights) -> int:
     """Count the transformer blocks in either layout."""
-    matches = (re.match(r"(?:transformer_)?blocks\.(\d+)\.", key) for key in weights)
+    matches = (re.match(r"(?:transformer_)?blocks\.(\d+)\.", unwrapped(key)) for key in weights)
     return len({match[1] for match in matches if match})
 
 
-def _key_pairs(depth: int) -> dict[str, tuple[str, ...]]:
-    """Map each official key to the diffusers keys that share its rows."""
-    prefixes: dict[str, tuple[str, ...]] = {old: (new,) for old, new in _OUTSIDE_BLOCKS.items()}
-    for i in range(depth):
-        for old, parts in _INSIDE_BLOCKS.items():
-            prefixes[f"blocks.{i}.{old}"] = tuple(f"transformer_blocks.{i}.{p}" for p in parts)
+def _key_pairs(weights: Weights) -> dict[str, list[str]]:
+    """Map each official key of a model as deep as this one to the diffusers keys of its rows."""
     return {
-        old + kind: tuple(part + kind for part in parts)
-        for old, parts in prefixes.items()
-        for kind in ("weight", "bias")
-        if old + kind != "y_embedder.embedding_table.bias"
+        f"{layer}.{kind}".format(block): [f"{part}.{kind}".format(block) for part in parts]
+        for block in range(count_blocks(weights) or 1)
+        for layer, parts in _LAYERS.items()
+        for kind in (["weight"] if layer.endswith("table") else ["weight", "bias"])
     }
 
 
-def to_diffusers(official: Weights) -> Weights:
-    """Rename official weights without copying them. Unknown keys keep their names."""
-    depth = count_blocks(official)
-    pairs = _key_pairs(depth)
-    weights: Weights = {}
-    for key, tensor in official.items():
-        names = pairs.get(key, (key,))
-        parts = tensor.tensor_split(len(names)) if len(names) > 1 else (tensor,)
-        weights.update(zip(names, parts, strict=True))
-    for key in [key for key in weights if key.startswith(_EMBEDDER)]:
-        for i in range(1, depth):
-            weights[key.replace(".0.", f".{i}.", 1)] = weights[key]
-    return weights
-
-
-def official_spelling(key: str, file_keys: list[str]) -> str:
-    """Return a diffusers key as an official file with these keys has it, or would have it."""
-    written = {unwrapped(name): name for name in file_keys}
-    key = re.sub(r"^transformer_blocks\.\d+\.norm1\.emb\.", _EMBEDDER, key)
-    block = re.match(r"transformer_blocks\.(\d+)\.", key)
-    pairs = _key_pairs(int(block[1]) + 1 if block else 0)
-    official = next((old for old, parts in pairs.items() if key in parts), key)
-    return written.get(official, written["pos_embed"].removesuffix("pos_embed") + official)
+def _embedder_copies(weights: Weights) -> dict[str, str]:
+    """Map each diffusers key of a later block's embedder to the same in the first block."""
+    firsts, blocks = [k for k in weights if k.startswith(EMBEDDER)], range(1, count_blocks(weights))
+    return {key.replace(".0.", f".{block}.", 1): key for key in firsts for block in blocks}
 
 
 def embedders_are_equal(weights: Weights) -> bool:
     """Say whether all blocks of diffusers weights hold the same time and label embedders."""
-    return all(
-        torch.equal(tensor, weights[key.replace(".0.", f".{i}.", 1)])
-        for key, tensor in weights.items()
-        if key.startswith(_EMBEDDER)
-        for i in range(1, count_blocks(weights))
-    )
+    return all(weights[a].equal(weights[b]) for a, b in _embedder_copies(weights).items())
+
+
+def official_spelling(written: Weights) -> dict[str, str]:
+    """Map diffusers' keys to those that an official file has for them, or would have."""
+    spelt = {unwrapped(key): key for key in written}
+    prefix = spelt["pos_embed"].removesuffix("pos_embed")
+    for key, parts in _key_pairs(written).items():
+        spelt |= dict.fromkeys(parts, spelt.get(key, prefix + key))
+    return spelt
+
+
+def to_diffusers(official: Weights) -> Weights:
+    """Rename official weights without copying them. Unknown keys keep their names."""
+    pairs, weights = _key_pairs(official), {}
+    for key, tensor in official.items():
+        names = pairs.get(key, [key])
+        parts = tensor.tensor_split(len(names)) if len(names) > 1 else [tensor]
+        weights |= dict(zip(names, parts, strict=True))
+    return weights | {copy: weights[key] for copy, key in _embedder_copies(weights).items()}
 
 
 def to_official(weights: Weights) -> Weights:
     """Rename diffusers weights, into new CPU tensors. The result lacks the fixed `pos_embed`."""
-    pairs = _key_pairs(count_blocks(weights))
+    pairs = _key_pairs(weights)
     expected = to_diffusers({key: torch.empty(3) for key in pairs}).keys()
     if odd := weights.keys() - expected or expected - weights.keys():
         raise ValueError(

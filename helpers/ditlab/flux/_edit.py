@@ -2,7 +2,7 @@
 
 import copy
 import math
-import warnings
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image, ImageOps
 from torch.nn.functional import interpolate, max_pool2d
 
-from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._checks import finite_number, warn, whole_number
 from ditlab.common._images import read_masks, read_pictures
 from ditlab.flux._inputs import STEP, prompt_list
 from ditlab.flux._pipeline import FluxMixin, check_pipeline, finished, settings_of
@@ -46,15 +46,18 @@ def _converted[Pipeline: _Edit](pipe: diffusers.FluxPipeline, kind: type[Pipelin
 class _Edit(FluxMixin):
     def _complete(self, given: dict[str, Any]) -> dict[str, Any]:
         _notice_unused(given)
-        if pictures := _latents(given.get("image"), self.vae.config.latent_channels):
+        image: Any = given.get("image")
+        items = image if isinstance(image, list | tuple) else [image]
+        if pictures := _latents(items, self.vae.config.latent_channels):
             sizes = [(8 * latent.shape[1], 8 * latent.shape[2]) for latent in pictures]
             given = {"height": sizes[0][0], "width": sizes[0][1]} | given
             if {*sizes} != {(given["height"], given["width"])}:
                 raise ValueError(
                     "Latents cannot be resized. Pass one size, and no height or width."
                 )
-        else:
-            pictures = _pictures(given.get("image"))
+        else:  # diffusers also takes levels from -1 to 1
+            is_signed = any(hasattr(x, "shape") and -1 <= float(x.min()) < -0.01 for x in items)
+            pictures = read_pictures([(x + 1) / 2 for x in items] if is_signed else items)
             sizes = [picture.size[::-1] for picture in pictures]
         given = _paired(self._with_masks(given | {"image": pictures}, sizes))
         given = super()._complete(given | self._size(given, sizes))
@@ -76,11 +79,10 @@ class _Edit(FluxMixin):
         is_stretched = any(abs(h * width - w * height) >= STEP * max(h, w) for h, w in sizes)
         is_resized = not asked and {*sizes} != {(height, width)}
         if (is_stretched or is_resized) and "padding_mask_crop" not in given:
-            warnings.warn(
+            warn(
                 f"A picture is resized to height={height}, width={width}"
                 f"{', which changes its proportions' if is_stretched else ''}. Pass height and "
-                "width for another size, and edit pictures of different shapes one at a time.",
-                stacklevel=4,
+                "width for another size, and edit pictures of different shapes one at a time."
             )
         return {"height": height, "width": width}
 
@@ -131,33 +133,20 @@ class _MaskProcessor(VaeImageProcessor):
 
 def _notice_unused(given: dict[str, Any]) -> None:
     has_negative = bool({"negative_prompt", "negative_prompt_embeds"} & {*given})
-    has_scale = given.get("true_cfg_scale", 1) > 1
-    for is_unused, notice in (
-        (
-            has_negative != has_scale,
-            "A negative prompt and true_cfg_scale above 1 need each other.",
-        ),
-        ("masked_image_latents" in given, "diffusers makes no use of masked_image_latents."),
-        ("latents" in given and "mask_image" not in given, "latents take the place of image."),
-    ):
-        if is_unused:
-            warnings.warn(notice, stacklevel=4)
+    if has_negative != (given.get("true_cfg_scale", 1) > 1):
+        warn("A negative prompt and true_cfg_scale above 1 need each other.")
+    if "masked_image_latents" in given:
+        warn("diffusers makes no use of masked_image_latents.")
+    if "latents" in given and "mask_image" not in given:
+        warn("latents take the place of image.")
 
 
-def _latents(image: Any, channels: int) -> list[Any]:
+def _latents(items: Sequence[Any], channels: int) -> list[Any]:
     """Return the latents that diffusers also takes as `image`, or none if these are pixels."""
-    items = image if isinstance(image, list | tuple) else [image]
     if not all(torch.is_tensor(item) and item.shape[-3:-2] == (channels,) for item in items):
         return []
     may_be_rgba = all(min(item.shape[-3:]) <= 4 and item.min() >= 0 for item in items)
     return [] if may_be_rgba else [x for item in items for x in item.reshape(-1, *item.shape[-3:])]
-
-
-def _pictures(image: Any) -> list[Image.Image]:
-    """As `read_pictures`, but diffusers also takes levels from -1 to 1."""
-    items = image if isinstance(image, list | tuple) else [image]
-    is_signed = any(hasattr(item, "shape") and -1 <= float(item.min()) < -0.01 for item in items)
-    return read_pictures([(item + 1) / 2 for item in items] if is_signed else image)
 
 
 def _paired(given: dict[str, Any]) -> dict[str, Any]:
@@ -176,7 +165,7 @@ def _paired(given: dict[str, Any]) -> dict[str, Any]:
         elif name in texts or count * each % len(items):
             raise ValueError(f"{name} has {len(items)} entries. Pass 1, or {count}: one a prompt.")
         elif count > 1 and len(items) != count * each:
-            warnings.warn(f"The results take the entries of {name} in turn.", stacklevel=4)
+            warn(f"The results take the entries of {name} in turn.")
     return given
 
 

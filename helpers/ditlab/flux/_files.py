@@ -1,8 +1,7 @@
 """A Flux pipeline's files: in a folder, on the Hub, or a single file with the transformer."""
 
 import re
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import diffusers
@@ -14,15 +13,16 @@ from diffusers.models.model_loading_utils import load_gguf_checkpoint
 from transformers import AutoConfig, CLIPTextModel, PreTrainedModel, T5EncoderModel
 
 from ditlab.common import _weights
+from ditlab.common._checks import warn
 from ditlab.common._hub import Repo, cached
-from ditlab.common._weights import CONFIG, PIPELINE_INDEX, read_file, read_json
-from ditlab.flux._lora import Weights
+from ditlab.common._weights import CONFIG, PIPELINE_INDEX, Weights, read_file, read_json
 
 type Model = diffusers.ModelMixin | PreTrainedModel
 
 MODELS = ("transformer", "vae", "text_encoder", "text_encoder_2")
 _PARTS = (*MODELS, "scheduler", "tokenizer", "tokenizer_2")
 _ENCODERS = {"text_encoder": CLIPTextModel, "text_encoder_2": T5EncoderModel}
+_DIFFUSERS_KINDS = ("FluxTransformer2DModel", "AutoencoderKL", "AutoencoderTiny")
 # A file of a whole CLIP or T5 also holds these, which an encoder has no use for.
 _OTHER_HALVES = ("vision_model", "visual_projection", "text_projection", "logit_scale", "lm_head")
 _PREFIX = "model.diffusion_model."  # in ComfyUI's files
@@ -42,22 +42,22 @@ def check_index(root: Path) -> None:
         )
 
 
-def weight_files(root: Path, models: Sequence[str]) -> list[Path]:
-    """Return these models' weight files, or raise FileNotFoundError if one is missing."""
-    return [file for name in models for file in _weights.weight_files(root / name)]
-
-
 def empty_model(folder: Path) -> Model:
+    """Return the model whose config is in a part's folder, without weights."""
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder / CONFIG} is missing. Download or save it again.")
+    config = read_json(folder / CONFIG)
     with init_empty_weights():
-        kind = _model_class(folder)
         if folder.name in _ENCODERS:
-            return kind(AutoConfig.from_pretrained(folder))
-        return kind.from_config(read_json(folder / CONFIG))
+            return _ENCODERS[folder.name](AutoConfig.from_pretrained(folder))
+        if (kind := config.get("_class_name")) in _DIFFUSERS_KINDS:
+            return getattr(diffusers, kind).from_config(config)
+    raise ValueError(f"{folder} holds a {kind}, which is no part of Flux.")
 
 
 def load_model(folder: Path, dtype: torch.dtype) -> Model:
     """The libraries only log weights that they drop or make up. Here that is an error."""
-    model, report = _weights.from_pretrained(_model_class(folder), folder, dtype)
+    model, report = _weights.from_pretrained(type(empty_model(folder)), folder, dtype)
     if extra := [key for key in report["unexpected_keys"] if not key.startswith(_OTHER_HALVES)]:
         raise _misfit(folder, f"also has {min(extra)}")
     if report["missing_keys"]:
@@ -71,17 +71,6 @@ def _misfit(path: Path, problem: str) -> ValueError:
         "bfloat16 file instead. A LoRA goes to load_lora_weights; to save one into a pipeline, "
         "call fuse_lora and unload_lora_weights first. Otherwise, check dev against schnell."
     )
-
-
-def _model_class(folder: Path) -> type[Model]:
-    if not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"{folder / CONFIG} is missing. Download or save it again.")
-    if folder.name in _ENCODERS:
-        return _ENCODERS[folder.name]
-    name = read_json(folder / CONFIG).get("_class_name")
-    if name not in ("FluxTransformer2DModel", "AutoencoderKL", "AutoencoderTiny"):
-        raise ValueError(f"{folder} holds a {name}, which is no part of Flux.")
-    return getattr(diffusers, name)
 
 
 def from_hub(repo: str, models: Sequence[str], before_weights: Callable[[Path], object]) -> Path:
@@ -132,25 +121,16 @@ def _from_file(path: Path, folder: Path, dtype: torch.dtype) -> FluxTransformer2
     """Load a .safetensors or GGUF file into the model whose config is in `folder`."""
     is_gguf, empty = _is_gguf(path), empty_model(folder)
     weights = _read_gguf(path) if is_gguf else read_file(path)
-    if not isinstance(weights, Mapping):
+    if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
         raise _misfit(path, "holds no state dict")
     if ours := {k.removeprefix(_PREFIX): v for k, v in weights.items() if k.startswith(_PREFIX)}:
         if others := sorted({key.split(".")[0] for key in weights if not key.startswith(_PREFIX)}):
-            notice = f"Only the transformer is taken from {path.name}, not its {', '.join(others)}."
-            warnings.warn(notice, stacklevel=4)
+            warn(f"Only the transformer is taken from {path.name}, not its {', '.join(others)}.")
         weights = ours
     if any(key.startswith("double_blocks.") for key in weights):
-        weights = _from_bfl_layout(dict(weights), empty.inner_dim, path)
-    expected = empty.state_dict()
-    if extra := weights.keys() - expected.keys():
-        raise _misfit(path, f"also has {min(extra)}")
-    for key, wanted in expected.items():
-        if key not in weights:
-            raise _misfit(path, f"lacks the counterpart of {key}")
-        if getattr(weights[key], "quant_shape", weights[key].shape) != wanted.shape:
-            raise _misfit(path, f"has the wrong shape for the counterpart of {key}")
-        if not is_gguf and not weights[key].is_floating_point():
-            raise _misfit(path, f"has no floats in the counterpart of {key}")
+        weights = _from_bfl_layout(weights, empty.inner_dim, path)
+    if problem := _weights.misfit(weights, empty, {}):
+        raise _misfit(path, problem)
     quantisation = diffusers.GGUFQuantizationConfig(compute_dtype=dtype) if is_gguf else None
     return FluxTransformer2DModel.from_single_file(
         weights, config=str(folder), torch_dtype=dtype, quantization_config=quantisation

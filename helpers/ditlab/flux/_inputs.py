@@ -1,10 +1,9 @@
 """What goes into a Flux model and what comes out. No torch here: deployed bundles use it too."""
 
 import re
-import warnings
 from typing import Any, NamedTuple
 
-from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._checks import finite_number, warn, whole_number
 from ditlab.specs import Settings
 
 STEP = 16  # pixels a token: the VAE's 8, times a patch of 2
@@ -70,29 +69,24 @@ def notice_size(settings: Settings, height: int, width: int) -> None:
         return
     (low, high), most = settings.sides, settings.most_tokens * STEP**2
     if min(height, width) < low or max(height, width) > high or height * width > most:
-        warnings.warn(
+        warn(
             f"This model learned sides of {low} to {high} px, and at most {most:,} pixels in all. "
-            f"Expect a poor picture at height={height}, width={width}.",
-            stacklevel=3,
+            f"Expect a poor picture at height={height}, width={width}."
         )
 
 
 def notice_words(settings: Settings, prompt: str) -> None:
     words = dict.fromkeys(re.findall(r"\w+", prompt.casefold()))
     if settings.words and (new := [word for word in words if word not in settings.words]):
-        warnings.warn(
+        warn(
             f"This model never learned {', '.join(map(repr, new[:8]))}. Its model card lists the "
-            "words it knows.",
-            stacklevel=3,
+            "words it knows."
         )
 
 
 def notice_length(encoder: str, length: int, limit: int) -> None:
     if length > limit:
-        warnings.warn(
-            f"The prompt is cut short: {encoder} reads {limit} of its {length} tokens.",
-            stacklevel=3,
-        )
+        warn(f"The prompt is cut short: {encoder} reads {limit} of its {length} tokens.")
 
 
 def check_finite(is_finite: object) -> None:

@@ -13,13 +13,15 @@ import diffusers
 import psutil
 import torch
 import transformers
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
+from diffusers import AutoencoderKL, AutoencoderTiny, FluxTransformer2DModel
 from transformers import AutoTokenizer, CLIPTextModel, CLIPTokenizer, T5EncoderModel
 
-from ditlab.common._devices import pick_device, pick_dtype
+from ditlab.common._checks import warn
+from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike, data_path
 from ditlab.common._hub import Repo, cached, hub_model, locate
 from ditlab.common._kernels import has_bf16
+from ditlab.common._weights import pick_dtype, weight_files
 from ditlab.flux import _files
 from ditlab.flux._pipeline import FluxPipeline, finished, settings_of
 from ditlab.specs import FLUX_DEV, MINI_FLUX_T5, SOURCES
@@ -27,7 +29,6 @@ from ditlab.vae import VAE, load_vae
 
 _GB = 1e9
 _HEADROOM = 4 * _GB  # on the GPU, for the activations of a 1024 px picture
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 type Plan = tuple[torch.dtype, Literal["none", "model", "sequential"]]  # and what is offloaded
 
@@ -63,7 +64,11 @@ def load_flux(
     elif transformer is not None:
         kind = type(transformer).__name__
         raise ValueError(f"transformer must be a FluxTransformer2DModel or a path, not a {kind}.")
-    given = {"transformer": transformer, "vae": (vae := _own_vae(vae))}
+    if not isinstance(vae, str | os.PathLike | AutoencoderKL | AutoencoderTiny | None):
+        raise ValueError(f"vae must be a VAE, or its name or path, not a {type(vae).__name__}.")
+    # A model is copied, since the pipeline moves it and changes its type.
+    vae = load_vae(vae, device="cpu") if isinstance(vae, str | os.PathLike) else copy.deepcopy(vae)
+    given = {"transformer": transformer, "vae": vae}
     names = [name for name in _files.MODELS if given.get(name) is None]
 
     @functools.cache
@@ -74,39 +79,32 @@ def load_flux(
     root = locate(source, SOURCES["flux"], lambda repo: _files.from_hub(repo, names, plan_for))
     with _no_side_effects():
         if root.samefile(data_path("mini_flux")):
-            chosen, offload = asked or torch.float32, "none"
-            model = _files.load_transformer(transformer or root, root, chosen)
-            vae = _fitted(vae or load_vae("ema", device="cpu"), root, chosen)
-            pipe = FluxPipeline(transformer=model, vae=vae, **_mini_parts(root, chosen))
-            guard = functools.partial(_cut_stock_length, settings_of(pipe).text_tokens)
-            pipe.text_encoder_2.register_forward_pre_hook(guard)
+            pipe, offload = _load_mini(root, transformer, vae, asked or torch.float32), "none"
         else:
             _files.check_index(root)
-            _files.weight_files(root, names)
-            chosen, offload = plan_for(root)
-            if chosen == torch.float16:
-                notice = "Flux can overflow in float16. Leave dtype out to be safe."
-                warnings.warn(notice, stacklevel=2)
-            models = {} if vae is None else {"vae": _fitted(vae, root, chosen)}
-            models["transformer"] = _files.load_transformer(transformer or root, root, chosen)
-            models |= {n: _files.load_model(root / n, chosen) for n in names if n not in models}
+            for name in names:  # before the first of them takes minutes to load
+                weight_files(root / name)
+            dtype, offload = plan_for(root)
+            if dtype == torch.float16:
+                warn("Flux can overflow in float16. Leave dtype out to be safe.")
+            models = {} if vae is None else {"vae": _fitted(vae, root, dtype)}
+            models["transformer"] = _files.load_transformer(transformer or root, root, dtype)
+            models |= {n: _files.load_model(root / n, dtype) for n in names if n not in models}
             try:
-                pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=chosen)
+                pipe = FluxPipeline.from_pretrained(root, **models, torch_dtype=dtype)
             except Exception as error:  # each tokenizer's loader has its own kinds
                 raise OSError(f"Could not load {root} ({error}). Download it again.") from error
-    if offload == "model":
-        pipe.enable_model_cpu_offload(device=where)
-    elif offload == "sequential":
-        pipe.enable_sequential_cpu_offload(device=where)
-    else:
+    if offload == "none":
         pipe.to(where)
+    else:
+        getattr(pipe, f"enable_{offload}_cpu_offload")(device=where)
     return finished(pipe)
 
 
 def host_memory() -> float:
     total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        return min(total, int(_CONTAINER_LIMIT.read_text()))
+    with suppress(OSError, ValueError):  # a container may have a lower limit
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
 
 
@@ -150,14 +148,6 @@ def plan(
     )
 
 
-def _own_vae(given: VAE | PathLike | None) -> VAE | None:
-    if isinstance(given, str | os.PathLike):
-        return load_vae(given, device="cpu")
-    if isinstance(given, diffusers.AutoencoderKL | diffusers.AutoencoderTiny | None):
-        return copy.deepcopy(given)  # the pipeline moves it, and changes its type
-    raise ValueError(f"vae must be a VAE, or its name or path, not a {type(given).__name__}.")
-
-
 def _fitted(vae: VAE, root: Path, dtype: torch.dtype) -> VAE:
     needed = _files.empty_model(root / "transformer").config.in_channels // 4
     if vae.config.latent_channels != needed:
@@ -186,26 +176,32 @@ def _no_side_effects() -> Iterator[None]:
             diffusers.logging.enable_progress_bar()
 
 
-def _mini_parts(root: Path, dtype: torch.dtype) -> dict[str, Any]:
+def _load_mini(
+    root: Path, transformer: _files.Model | Path | None, vae: VAE | None, dtype: torch.dtype
+) -> FluxPipeline:
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
     t5 = cached(MINI_FLUX_T5, files) or Repo(MINI_FLUX_T5).download(*files)
-    return {
-        "scheduler": FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
-        "text_encoder": CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
-        "tokenizer": CLIPTokenizer.from_pretrained(root / "tokenizer"),
-        "text_encoder_2": T5EncoderModel.from_pretrained(t5, dtype=dtype),
-        "tokenizer_2": AutoTokenizer.from_pretrained(t5),
-    }
+    pipe = FluxPipeline(
+        transformer=_files.load_transformer(transformer or root, root, dtype),
+        vae=_fitted(vae or load_vae("ema", device="cpu"), root, dtype),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(root / "scheduler"),
+        text_encoder=CLIPTextModel.from_pretrained(root / "text_encoder", dtype=dtype),
+        tokenizer=CLIPTokenizer.from_pretrained(root / "tokenizer"),
+        text_encoder_2=T5EncoderModel.from_pretrained(t5, dtype=dtype),
+        tokenizer_2=AutoTokenizer.from_pretrained(t5),
+    )
+    guard = functools.partial(_cut_stock_length, settings_of(pipe).text_tokens)
+    pipe.text_encoder_2.register_forward_pre_hook(guard)
+    return pipe
 
 
 def _cut_stock_length(length: int, t5: T5EncoderModel, args: tuple[Any, ...]) -> Any:
     """diffusers' other pipelines pad to FLUX.1's length, from which the mini draws mush."""
     if not args or args[0] is None or args[0].shape[1] != FLUX_DEV.text_tokens:
         return None
-    warnings.warn(
+    warn(
         f"The mini reads {length} text tokens, not {FLUX_DEV.text_tokens}, so the rest are cut. "
-        "ditlab.flux.img2img and ditlab.flux.inpaint also carry over its size and guidance.",
-        stacklevel=1,
+        "ditlab.flux.img2img and ditlab.flux.inpaint also carry over its size and guidance."
     )
     ids = args[0][:, :length].clone()
     ids[ids[:, -1] != t5.config.pad_token_id, -1] = t5.config.eos_token_id

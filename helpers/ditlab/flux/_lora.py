@@ -5,7 +5,6 @@ silence, and widens any layer that is too narrow for the LoRA.
 """
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ import diffusers
 import torch
 from diffusers.loaders.lora_base import _fetch_state_dict
 
+from ditlab.common._checks import warn
 from ditlab.common._files import PathLike
-
-type Weights = dict[str, torch.Tensor]
+from ditlab.common._weights import Weights
 
 _HUB_OPTIONS = ["cache_dir", "force_download", "local_files_only", "proxies", "revision"]
 _HUB_OPTIONS += ["subfolder", "token"]
@@ -50,13 +49,12 @@ def read_lora(
             )
         torch.stack([weight.float().sum().cpu() for weight in weights.values()]).sum().backward()
     if unused := sorted(key for key, tensor in traced.items() if tensor.grad is None):
-        warnings.warn(
+        warn(
             f"{len(unused)} of this LoRA's {len(traced)} tensors are not used, from {unused[0]} to "
-            f"{unused[-1]}. Only layers that the transformer or CLIP has take a LoRA; T5 does not.",
-            stacklevel=2,
+            f"{unused[-1]}. Only layers that the transformer or CLIP has take a LoRA; T5 does not."
         )
     if not any(weight.float().any() for key, weight in weights.items() if "lora_A" not in key):
-        warnings.warn("This LoRA is untrained: its second matrices are all zero.", stacklevel=2)
+        warn("This LoRA is untrained: its second matrices are all zero.")
     config = config and {_with_model(key): value for key, value in config.items()}
     return {key: weight.detach() for key, weight in weights.items()}, config
 
@@ -78,8 +76,7 @@ def _peft_config(source: PathLike | Weights, hub: dict[str, Any]) -> dict[str, A
         folder = Path(source).absolute().parent if Path(source).is_file() else Path(source)
         if not folder.exists() or (folder / (hub["subfolder"] or "") / _PEFT_CONFIG).exists():
             return LoraConfig.from_pretrained(folder.as_posix(), **hub).to_dict()
-    notice = f"This LoRA is peft's, but has no {_PEFT_CONFIG}. Its alpha is taken to be its rank."
-    warnings.warn(notice, stacklevel=3)
+    warn(f"This LoRA is peft's, but has no {_PEFT_CONFIG}. Its alpha is taken to be its rank.")
     return None
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from diffusers.image_processor import VaeImageProcessor
 from transformers import PreTrainedTokenizerBase
 
+from ditlab.common._checks import warn
 from ditlab.common._files import PathLike
 from ditlab.common._output import TextBar, muted, wants_progress
 from ditlab.flux import _inputs
@@ -27,9 +27,8 @@ _ARGUMENTS |= {"guidance": "guidance_scale", "text_tokens": "max_sequence_length
 
 
 def check_pipeline(pipe: object, *, may_edit: bool = False) -> None:
-    if not isinstance(pipe, diffusers.FluxPipeline) and not (
-        may_edit and isinstance(pipe, FluxMixin)
-    ):
+    kinds = (diffusers.FluxPipeline, FluxMixin) if may_edit else diffusers.FluxPipeline
+    if not isinstance(pipe, kinds):
         raise ValueError(f"Pass a pipeline from ditlab.load_flux, not a {type(pipe).__name__}.")
 
 
@@ -172,14 +171,10 @@ def notice_prompts(
     """Warn of words that the model never learned, and of prompts that an encoder cuts short."""
     (clip, t5), for_clip, for_t5 = tokenizers, prompt_list(prompt), prompt_list(prompt_2 or prompt)
     _inputs.notice_words(settings, " ".join(for_clip + for_t5))
-    for encoder, tokenizer, texts, limit in (
+    for name, tokenizer, texts, limit in (
         ("T5", t5, for_t5, length),
         ("CLIP", clip, for_clip, clip.model_max_length),
     ):
-        longest = max(map(len, tokenizer(texts, verbose=False).input_ids))
-        _inputs.notice_length(encoder, longest, limit)
+        _inputs.notice_length(name, max(map(len, tokenizer(texts, verbose=False).input_ids)), limit)
     if (settings.words or settings.sides) and length != settings.text_tokens:
-        warnings.warn(
-            f"This model learned with max_sequence_length={settings.text_tokens}, not {length}.",
-            stacklevel=3,
-        )
+        warn(f"This model learned with max_sequence_length={settings.text_tokens}, not {length}.")

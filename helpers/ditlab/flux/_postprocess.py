@@ -1,6 +1,5 @@
 """The optional last steps for a generated picture: a content filter and an invisible watermark."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._checks import finite_number, warn, whole_number
 from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
 from ditlab.common._hub import explained
@@ -67,8 +66,7 @@ def postprocess(
     done: list[Image.Image | None] = []
     for number, picture in enumerate(pictures):
         if content_filter and content_filter.score(picture) > content_filter.threshold:
-            notice = f"Picture {number} was flagged as {content_filter.label!r}."
-            warnings.warn(notice, stacklevel=2)
+            warn(f"Picture {number} was flagged as {content_filter.label!r}.")
             done.append(None)
         else:
             done.append(picture if watermark is None else _add_watermark(picture, watermark))
@@ -89,7 +87,7 @@ def _add_watermark(picture: Image.Image, text: str) -> Image.Image:
     encoder.set_watermark("bytes", text.encode())
     marked = Image.fromarray(encoder.encode(levels, _METHOD)[:, :, ::-1])
     if read_watermark(marked, len(text.encode())) != text:
-        warnings.warn("The watermark does not read back from this picture.", stacklevel=3)
+        warn("The watermark does not read back from this picture.")
     return marked
 
 
