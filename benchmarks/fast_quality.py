@@ -1,171 +1,157 @@
-"""The quality gate: judge samplers and precisions against the official recipe.
+"""The quality gate: judge each lever of fast sampling against the official recipe.
 
-On the mini it takes half an hour of one core with --reference-steps 40. With real weights:
+The official sampler's pictures take an hour of one core for the two minis, and are kept in the
+cache. With real weights:
 
-    python benchmarks/fast_quality.py --model xl-256 --vae ema --samples 1000
+    python benchmarks/fast_quality.py xl-256 --draw 100 --samples 500
 
-Choose a recipe with one --seed, and take the verdict with another. It exits with an error if a
-precision fails a score that the same recipe passes without it.
+Choose a recipe with solver_error.py, whose seed is another. This script exits with an error if
+GATED_RECIPE fails in any precision, or if a bad set passes.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
-from block_reuse import with_reuse
-from machine import describe
-from samples import emoji_judge, latent_set, picture_set, weights_tag
+from gate_subjects import Subject, decoder_psnr, subject_for
+from safetensors.torch import save_file
+from solver_error import spaced
 
 import ditlab
-from ditlab.datasets.emoji import CLASS_NAMES
-from ditlab.fast import FASTER_RECIPE, RECIPE, accelerate, forms
-from ditlab.quality import Gate, Judge, features, psnr
+from ditlab import diffusion
+from ditlab.fast import FASTER_RECIPE, GATED_RECIPE, RECIPE, forms
+from ditlab.quality import CalibratedGate, kid, psnr
 
-# (sampler, steps, guidance interval, whether blocks are reused)
-RECIPES = [
-    ("ddim", 16, (200, 800), False),
-    ("dpm++", 12, (200, 800), True),
-    ("dpm++", 2, None, False),
-]
+STEPS = len(GATED_RECIPE["timesteps"])
+EVEN = spaced(STEPS, 1)
+# Up to the gated recipe, each differs in one lever from the one before. The next three change one
+# lever of the gated recipe.
+RECIPES: dict[str, Mapping[str, Any]] = {
+    "fewer steps": {"sampler": "ddpm", "timesteps": EVEN},
+    "no fresh noise": {"sampler": "ddim", "timesteps": EVEN},
+    "better solver": {"sampler": "adams", "timesteps": EVEN},
+    "GATED_RECIPE": GATED_RECIPE,
+    "guidance interval": {**GATED_RECIPE, "guidance_interval": (200, 800)},
+    "block reuse": {**GATED_RECIPE, "reuse": True},
+    "six steps": {"sampler": "adams", "timesteps": spaced(6, 1.5)},
+    "RECIPE": RECIPE,
+    "FASTER_RECIPE": FASTER_RECIPE,
+}
+BAD = ("two steps", "the wrong class", "one picture repeated", "one picture a class")
+REFERENCE_DRAWS, FRESH_DRAWS = 4, 20  # their seeds count from 0
+SEED = 100  # of every candidate
 SAME_PICTURES = 16  # how many are compared by PSNR
-_AT_ONCE = 48
+
+type Row = dict[str, Any]
 
 
-def code_tag() -> str:
-    """What an accelerated model's samples depend on besides its weights, so that none is stale."""
-    package = Path(ditlab.__file__).parent
-    files = [*sorted(package.glob("fast/_[a-z]*.py")), *package.rglob("*kernels.py")]
-    return "".join(file.read_text(encoding="utf-8") for file in files) + describe()
+def passes(recipe: Mapping[str, Any]) -> int:
+    """Return how often the DiT runs for one picture, in whole or in part."""
+    levels = diffusion.schedule("noise", *map(recipe.get, ("sampler", "steps", "timesteps")))[:-1]
+    low, high = recipe.get("guidance_interval") or (0, 999)
+    return sum(1 + (low <= level.timestep <= high) for level in levels)
 
 
-@dataclass
-class Sampler:
-    """Draws sets of pictures from one DiT and VAE, in any precision."""
-
-    model: Any
-    vae: Any
-    labels: list[int]
-    seed: int = 1
-
-    def latents(self, count: int, form: str = "", **options: Any) -> torch.Tensor:
-        compiles = None if count > SAME_PICTURES else False
-        model = (
-            accelerate(self.model, form, compile=compiles, verbose=False) if form else self.model
-        )
-        tag = weights_tag(self.model) + (form and form + code_tag())
-        return latent_set(model, self.labels[:count], tag, **{"seed": self.seed} | options)
-
-    def reusing(self, **options: Any) -> list[Any]:
-        options["progress"], parts = False, torch.tensor(self.labels).split(_AT_ONCE)
-        latents = [
-            ditlab.sample_latents(with_reuse(self.model), part, **options, seed=seed)
-            for seed, part in enumerate(parts, start=1000 * self.seed)
-        ]
-        return self.decode(torch.cat(latents))
-
-    def decode(self, latents: torch.Tensor, form: str = "") -> list[Any]:
-        vae = accelerate(self.vae, form, verbose=False) if form else self.vae
-        return picture_set(vae, latents, weights_tag(self.vae) + (form and form + code_tag()))
-
-    def draw(self, count: int, form: str = "", **options: Any) -> list[Any]:
-        return self.decode(self.latents(count, form, **options))
+def fresh_passes(subject: Subject, draws: list[torch.Tensor]) -> int:
+    """Make a gate of the first draws, and return how many of the others pass it."""
+    gate = CalibratedGate(draws[:REFERENCE_DRAWS], subject.labels(len(draws[0])), subject.judge)
+    return sum(not gate.faults(gate.scores(draw)) for draw in draws[REFERENCE_DRAWS:])
 
 
-def row(gate: Gate, options: Any, scores: Any, **how: Any) -> dict[str, Any]:
-    low, high = options.get("guidance_interval") or (0, 999)
-    recipe = {"sampler": options["sampler"], "steps": options["steps"], "low": low, "high": high}
-    how = {"reuse": False, "dit": "", "vae": ""} | how
-    return {**recipe, **how, **scores, "fails": " ".join(gate.faults(scores))}
-
-
-def same_picture_scores(sampler: Sampler, count: int, dit: str = "", vae: str = "") -> Any:
-    """Another precision or kernel, in the DiT or in the VAE, should keep the same pictures."""
-    if dit:
-        return {"psnr": psnr(sampler.draw(count, dit, **RECIPE), sampler.draw(count, **RECIPE))}
-    latents = sampler.latents(count, **RECIPE)
-    return {"psnr": psnr(sampler.decode(latents, vae), sampler.decode(latents))}
-
-
-def set_up(args: argparse.Namespace) -> tuple[Sampler, Gate, dict[str, Any]]:
-    """Return the sampler, the gate that two reference sets make, and the second one's row."""
-    model, count = ditlab.load_dit(args.model), args.samples
-    classes, is_mini = model.config.num_embeds_ada_norm, ditlab.class_names(model) == [*CLASS_NAMES]
-    if not is_mini and classes != 1000:
-        sys.exit("The judge knows only the mini's classes and ImageNet's. Pass mini or xl-256.")
-    labels = [i * max(1, classes // count) % classes for i in range(count)]
-    vae = ditlab.load_vae(args.vae or ("tiny" if is_mini else "ema"))
-    sampler = Sampler(model, vae, labels, args.seed + 2)
-    official = {"sampler": "ddpm", "steps": args.reference_steps}
-    first, second = (
-        features(sampler.draw(count, args.form, **official, seed=args.seed + i)) for i in (0, 1)
-    )
-    gate = Gate(first, second, labels, emoji_judge(vae, 30) if is_mini else Judge())
+def check_calibration(subject: Subject, draws: list[torch.Tensor]) -> None:
+    orders = [np.random.default_rng(seed).permutation(len(draws)) for seed in range(100)]
+    mean = np.mean([fresh_passes(subject, [draws[i] for i in order]) for order in orders])
     print(
-        f"{count} samples a set. To pass: accuracy of {gate.least_accuracy:.1f}% or more, KID of "
-        f"{gate.most_kid:.3g} or less, PSNR of {gate.least_psnr:g} dB or more."
+        f"Of {FRESH_DRAWS} fresh official sets of {len(draws[0])}, {fresh_passes(subject, draws)} "
+        f"pass a gate made of {REFERENCE_DRAWS} others. Over 100 such splits, {mean:.1f} do."
     )
-    return sampler, gate, row(gate, official, gate.scores(second))
 
 
-def judge(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    (sampler, gate, reference), count = set_up(args), args.samples
-    yield reference
-    shipped = [(*one.values(), False) for one in (RECIPE, FASTER_RECIPE)]
-    for *values, reuse in dict.fromkeys(shipped + RECIPES):
-        options = dict(zip(RECIPE, values, strict=True))
-        drawn = sampler.reusing(**options) if reuse else sampler.draw(count, args.form, **options)
-        yield row(gate, options, gate.scores(drawn), reuse=reuse)
+def judged(subject: Subject, references: list[torch.Tensor]) -> Iterator[Row]:
+    count = len(references[0])
+    gate = CalibratedGate(references, subject.labels(count), subject.judge)
+    bars = {"least_accuracy": gate.least_accuracy, "most_kid": gate.most_kid}
+    held_out = subject.held_out(count)
 
-    lowest = forms(sampler.model)[-1]  # it is also judged on whole sets
-    for form in dict.fromkeys(["fp32", "fp16", "bf16", *forms(sampler.model)]):
-        scores = same_picture_scores(sampler, SAME_PICTURES, dit=form)
-        if form == lowest:
-            scores |= gate.scores(sampler.draw(count, form, **RECIPE))
-        yield row(gate, RECIPE, scores, dit=form)
-    faster = gate.scores(sampler.draw(count, lowest, **FASTER_RECIPE))
-    yield row(gate, FASTER_RECIPE, faster, dit=lowest)
-    sampler.vae = ditlab.load_vae()
-    for form in forms(sampler.vae):
-        yield row(gate, RECIPE, same_picture_scores(sampler, SAME_PICTURES, vae=form), vae=form)
+    def row(name: str, cost: int, found: torch.Tensor, **more: float) -> Row:
+        scores = gate.scores(found) | more
+        data = {"data_kid": kid(found, held_out)} if held_out is not None else {}
+        fails = " ".join(gate.faults(scores))
+        return {"name": name, "passes": cost, **scores, **data, "fails": fails, **bars}
+
+    official = pd.DataFrame([row("official", 500, found) for found in references])
+    # Its KID against sets that hold it would mean nothing.
+    yield {"name": "official", **official.drop(columns="kid").mean(numeric_only=True)}
+    for name, recipe in RECIPES.items():
+        yield row(name, passes(recipe), subject.look(subject.draw(count, seed=SEED, **recipe)))
+
+    exact = subject.draw(count, seed=SEED, **GATED_RECIPE)
+    on_x86 = "fp32-packed" in (offered := forms(subject.model))
+    for form in ["bf16-packed", "int8"] if on_x86 else offered[1:]:
+        drawn = subject.draw(count, form, seed=SEED, **GATED_RECIPE)
+        same = psnr(*(subject.pictures(samples[:SAME_PICTURES]) for samples in (drawn, exact)))
+        yield row(form, passes(GATED_RECIPE), subject.look(drawn), psnr=same)
+    if subject.vae:
+        for form, same in decoder_psnr(exact[: SAME_PICTURES // 2]).items():
+            fails = " ".join(gate.faults({"psnr": same}))
+            yield {"name": f"VAE in {form}", "psnr": same, "fails": fails}
+
+    two_steps = {"sampler": "adams", "timesteps": spaced(2, 1.5)}
+    yield row(BAD[0], passes(two_steps), subject.look(subject.draw(count, seed=SEED, **two_steps)))
+    good, labels = subject.look(exact), subject.labels(count)
+    first_of_class = [labels.index(label) for label in labels]
+    spoiled = good.roll(1, 0), good[[0] * count], good[first_of_class]
+    for name, found in zip(BAD[1:], spoiled, strict=True):
+        yield row(name, passes(GATED_RECIPE), found)
 
 
-def faults_of_precisions(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows that fail a score which their recipe alone passes."""
-    recipe = ["sampler", "steps", "low", "high", "reuse"]
-    alone = table.query("dit == '' and vae == ''")[[*recipe, "fails"]]
-    both = table.merge(alone, on=recipe, suffixes=("", "_alone"))
-    return both[[bool({*r.fails.split()} - {*r.fails_alone.split()}) for r in both.itertuples()]]
+def surprises(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the bad sets that pass, and the gated recipe wherever it fails."""
+    is_bad, fails = table.name.isin(BAD), table.fails.fillna("") != ""
+    may_fail = table.name.isin({*RECIPES} - {"GATED_RECIPE"})
+    return table[(is_bad != fails) & ~may_fail]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="mini", help="or ImageNet weights, as load_dit takes")
-    parser.add_argument("--vae", help="for whole sets: by default tiny for the mini, or else ema")
-    parser.add_argument("--form", default="", help="a precision in which to draw whole sets")
-    parser.add_argument("--samples", type=int, default=480, help="in each set")
-    parser.add_argument("--seed", type=int, default=0, help="it and the next two are used")
-    parser.add_argument("--reference-steps", type=int, default=250, help="fewer, for a trial")
-    parser.add_argument("--csv", type=Path, help="where to save the table")
+    parser.add_argument("models", nargs="*", default=["mini", "fashion"], help="or ImageNet DiTs")
+    parser.add_argument("--draw", type=int, help="official pictures for each of 24 seeds")
+    parser.add_argument("--samples", type=int, help="in a judged set: 1 to 8 times --draw")
+    parser.add_argument("--vae", help="by default tiny for the mini, or else ema")
+    parser.add_argument("--out", type=Path, default=ditlab.output_path("gate"))
     args = parser.parse_args()
-    if args.samples < 2:
-        parser.error("--samples must be at least 2")
+    args.out.mkdir(parents=True, exist_ok=True)
 
     torch.set_grad_enabled(False)
     rows = []
-    for row in judge(args):
-        rows.append(row)
-        cells = (f"{k} {v:.4g}" if type(v) is float else f"{k} {v}" for k, v in row.items() if v)
-        print(*cells, sep=", ", flush=True)
-    table, path = pd.DataFrame(rows), args.csv or ditlab.output_path("fast_quality.csv")
-    table[[*table.columns.drop("fails"), "fails"]].to_csv(path, index=False, float_format="%.4g")
-    print(f"The table: {path}")
-    if len(failed := faults_of_precisions(table)):
-        sys.exit(f"These precisions fail:\n{failed.to_string(index=False)}")
+    for name in args.models:
+        draw, samples = {"mini": (24, 192), "fashion": (60, 240)}.get(name, (100, 500))
+        draw, samples = args.draw or draw, args.samples or samples
+        if draw < 2 or samples not in range(draw, 8 * draw + 1, draw):
+            parser.error("--draw must be at least 2, and --samples 1 to 8 times as much")
+        subject = subject_for(name, args.vae, draw)
+        seeds = range(REFERENCE_DRAWS + FRESH_DRAWS)
+        draws = [subject.look(subject.draw(draw, seed=seed)) for seed in seeds]
+        check_calibration(subject, draws)
+        references = [found for found in torch.cat(draws).split(samples) if len(found) == samples]
+        if name == "mini":  # with these, notebook 04 runs the gate itself
+            kept = {"references": torch.stack(references), "examples": subject.examples}
+            kept = {key: found.half() for key, found in kept.items()}
+            kept["example_labels"] = torch.tensor(subject.example_labels)
+            save_file(kept, args.out / "gate_features.safetensors")
+        for row in judged(subject, references):
+            rows.append({"model": name, **row})
+            print(*(f"{v:.4g}" if isinstance(v, float) else v for v in row.values()), flush=True)
+    table = pd.DataFrame(rows)
+    table.to_csv(args.out / "fast_quality.csv", index=False, float_format="%.4g")
+    print(f"The table: {args.out / 'fast_quality.csv'}")
+    if len(found := surprises(table)):
+        sys.exit(f"These verdicts are not as they should be:\n{found.to_string(index=False)}")
 
 
 if __name__ == "__main__":

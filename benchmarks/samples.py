@@ -64,12 +64,17 @@ def training_set(per_class: int = MINI_PER_CLASS) -> tuple[list[Image.Image], li
     return [picture for picture, _ in distinct], [label for _, label in distinct]
 
 
+def as_decoded(vae: VAE, pictures: list[Image.Image]) -> list[Image.Image]:
+    """Give real pictures a tiny decoder's softness, which a judge would hold against samples."""
+    if isinstance(vae, AutoencoderTiny):
+        return picture_set(vae, ditlab.encode(vae, pictures), weights_tag(vae))
+    return pictures
+
+
 def emoji_judge(vae: VAE, per_class: int) -> ditlab.quality.Judge:
     """Return a judge of the mini's classes, for pictures from this VAE."""
     pictures, labels = training_set(per_class)
-    if isinstance(vae, AutoencoderTiny):  # or it would hold that decoder's softness against them
-        pictures = picture_set(vae, ditlab.encode(vae, pictures), weights_tag(vae))
-    return ditlab.quality.Judge(pictures, labels)
+    return ditlab.quality.Judge(as_decoded(vae, pictures), labels)
 
 
 @torch.no_grad()

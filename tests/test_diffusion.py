@@ -127,6 +127,30 @@ def test_against_diffusers_schedulers(sampler, steps, make, within):
     assert_near(ours, theirs, within)
 
 
+@pytest.mark.parametrize("prediction", diffusion.PREDICTIONS)
+def test_adams_is_the_trapezoid_rule_after_a_linear_prediction(prediction):
+    """Written out for y = x / sigma, whose slope in alpha / sigma is the guess at the data."""
+    levels = diffusion.schedule(prediction, "adams", None, fast.GATED_RECIPE["timesteps"])
+    model, start = perfect_model(prediction), np.linspace(-2, 2, 5)[:, None]
+    times, ratios = np.transpose([(at.timestep, at.alpha / at.sigma) for at in levels[:-1]])
+    predicted = corrected = start / levels[0].sigma
+    guesses = []
+    for i, at in enumerate(levels[:-1]):
+        x = predicted * at.sigma
+        guesses.append(diffusion.interpret(prediction, x, model(x, at), at).denoised)
+        slope = 0
+        if i:
+            corrected = corrected + (ratios[i] - ratios[i - 1]) * (guesses[-2] + guesses[-1]) / 2
+            slope = (guesses[-1] - guesses[-2]) / (times[i] - times[i - 1])
+        if i + 1 < len(times):
+            midway = guesses[-1] + slope * (times[i + 1] - times[i]) / 2
+            predicted = corrected + (ratios[i + 1] - ratios[i]) * midway
+    options = {"prediction": prediction, "sampler": "adams", "draw_noise": None}
+    steps = [*diffusion.sample(model, start, levels, **options)]
+    np.testing.assert_allclose([denoised for *_, denoised in steps], guesses, atol=1e-9)
+    np.testing.assert_array_equal(steps[-1][1], steps[-1][2])
+
+
 def test_uneven_timesteps_against_diffusers_dpm_solver():
     scheduler, timesteps = diffusers.DPMSolverMultistepScheduler(**BETAS), [900, 560, 290, 70, 10]
     scheduler.set_timesteps(timesteps=timesteps)

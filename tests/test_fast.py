@@ -38,7 +38,7 @@ def small_vae():
 
 @pytest.mark.parametrize("form", ERRORS)
 def test_each_form_computes_the_official_model(tiny, form):
-    if form not in (*forms(tiny), "fp16", "bf16"):
+    if form.replace("bf16", "fp32") not in (*forms(tiny), "fp16"):
         pytest.skip(f"this CPU has no {form}")
     fast = quick(tiny, form)
     assert (fast.form, fast.compiled) == (form, False)

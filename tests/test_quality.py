@@ -1,16 +1,21 @@
 """The scores, and the quality gate's rules."""
 
+import copy
 import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fast_quality import Sampler, faults_of_precisions, same_picture_scores
+from block_reuse import with_reuse
+from fast_quality import passes, surprises
+from gate_subjects import decoder_psnr
 from PIL import Image, ImageFilter
+from solver_error import spaced
 
 import ditlab
-from ditlab import quality
+from brief_runs import brief
+from ditlab import fast, quality
 from ditlab.common import _kernels
 from ditlab.datasets import emoji
 from ditlab.fast import _decoder
@@ -78,11 +83,11 @@ def test_bad_input():
 
 
 def test_the_gate_admits_the_same_distribution_and_rejects_another(gate):
-    def passes(shift):
+    def admitted(shift):
         return sum(not gate.faults(gate.scores(feature_set(seed, shift))) for seed in range(2, 22))
 
-    assert passes(0) >= 15
-    assert passes(0.3) == 0
+    assert admitted(0) >= 15
+    assert admitted(0.3) == 0
     assert gate.faults({"accuracy": 98, "psnr": 30}) == []
     assert gate.faults({"accuracy": 97.9, "psnr": 29.9}) == ["accuracy", "psnr"]
     assert gate.faults({"kid": float("nan")}) == ["kid"]
@@ -99,8 +104,8 @@ def test_a_calibrated_gate_passes_fresh_references_19_times_in_20(draws):
 
     judge = Judge(torch.cat([draw() for _ in range(8)]), labels * 8)
     gates = [CalibratedGate([draw() for _ in range(draws)], labels, judge) for _ in range(20)]
-    passes = [not gate.faults(gate.scores(draw())) for gate in gates for _ in range(25)]
-    assert 0.93 <= np.mean(passes) <= 0.995
+    admitted = [not gate.faults(gate.scores(draw())) for gate in gates for _ in range(25)]
+    assert 0.93 <= np.mean(admitted) <= 0.995
     assert all("kid" in gate.faults(gate.scores(draw(0.4))) for gate in gates)
     assert gates[0].faults(gates[0].scores(draw().roll(1, 0))) == ["accuracy"], "the wrong class"
     assert "kid" in gates[0].faults(gates[0].scores(draw()[:8].repeat(6, 1))), "one for each class"
@@ -124,21 +129,23 @@ def test_psnr():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", [{"dit": "fp32"}, {"vae": "fp32-winograd"}], ids=str)
-def test_the_gate_fails_a_broken_kernel(gate, tmp_path, monkeypatch, form):
-    vae = ditlab.load_vae("tiny" if "dit" in form else "ema", device="cpu")
-    sampler = Sampler(ditlab.load_dit(device="cpu"), vae, [7])
+def test_the_gate_fails_a_broken_kernel(gate, tmp_path, monkeypatch):
+    monkeypatch.setenv("DITLAB_CACHE", str(tmp_path))
+    model, tiny = ditlab.load_dit(device="cpu"), ditlab.load_vae("tiny", device="cpu")
+    exact = ditlab.sample_latents(model, 7, **fast.GATED_RECIPE)
 
-    def faults(cache):
-        monkeypatch.setenv("DITLAB_CACHE", str(tmp_path / cache))
-        return gate.faults(same_picture_scores(sampler, 1, **form))
+    def faults():
+        quick = fast.accelerate(model, "fp32", compile=False, verbose=False)
+        drawn = ditlab.sample_latents(quick, 7, **fast.GATED_RECIPE)
+        dit = psnr(ditlab.decode(tiny, drawn), ditlab.decode(tiny, exact))
+        (vae,) = decoder_psnr(exact[..., 4:12, 4:12], ("fp32-winograd",)).values()
+        return [gate.faults({"psnr": score}) for score in (dit, vae)]
 
-    assert faults("whole") == []
-    if "dit" in form:  # a matmul that forgets its bias
-        monkeypatch.setattr(_kernels.Plain, "kernel", lambda layer, x: x @ layer.weight.T)
-    else:  # a transform with its rows swapped
-        monkeypatch.setattr(_decoder, "_FOR_OUTPUT", _decoder._FOR_OUTPUT[::-1])
-    assert faults("broken") == ["psnr"]
+    assert faults() == [[], []]
+    # A matmul that forgets its bias, and a transform with its rows swapped.
+    monkeypatch.setattr(_kernels.Plain, "kernel", lambda layer, x: x @ layer.weight.T)
+    monkeypatch.setattr(_decoder, "_FOR_OUTPUT", _decoder._FOR_OUTPUT[::-1])
+    assert faults() == [["psnr"], ["psnr"]]
 
 
 FORMS = {
@@ -217,10 +224,29 @@ def test_a_judges_examples_are_looked_at_once(tmp_path, monkeypatch):
     assert looks([*pictures[:3], painted([2])[1]])
 
 
-def test_which_failures_count_against_a_precision():
-    """Only a score that its recipe passes in float32."""
-    rows = [(10, "", "", "kid"), (10, "int8", "", "kid"), (10, "fp16", "", "kid psnr")]
-    rows += [(20, "", "", ""), (20, "int8", "", "kid"), (20, "", "bf16", "")]
-    table = pd.DataFrame(rows, columns=["steps", "dit", "vae", "fails"])
-    failed = faults_of_precisions(table.assign(sampler="ddim", low=0, high=999, reuse=False))
-    assert [*zip(failed.steps, failed.dit, strict=True)] == [(10, "fp16"), (20, "int8")]
+def test_which_verdicts_stop_the_benchmark():
+    fine = {"official": None, "GATED_RECIPE": "", "RECIPE": "kid", "two steps": "kid", "int8": ""}
+    wrong = {"GATED_RECIPE": "kid", "the wrong class": "", "VAE in bf16": "psnr"}
+    table = pd.DataFrame([*fine.items(), *wrong.items()], columns=["name", "fails"])
+    assert surprises(table).name.tolist() == [*wrong]
+
+
+def test_the_gated_recipe_takes_18_passes(tiny):
+    rows = []
+    tiny.register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0])))
+    for recipe in (fast.FASTER_RECIPE, fast.GATED_RECIPE):
+        rows.clear()
+        ditlab.sample_latents(tiny, 0, **recipe)
+        assert sum(rows) == passes(recipe)
+    assert sum(rows) == 18 and [*fast.GATED_RECIPE["timesteps"]] == spaced(9, 1.5)
+
+
+def test_the_benchmark_reuses_blocks_as_notebook_04_does():
+    (cell,) = [source for source in brief("04") if "def with_reuse" in source]
+    exec(cell, taught := {"torch": torch, "copy": copy})
+    model = ditlab.load_dit(device="cpu")
+    ours, theirs, plain = (
+        ditlab.sample_latents(reusing(model), 0, steps=3)
+        for reusing in (taught["with_reuse"], with_reuse, copy.copy)
+    )
+    assert torch.equal(ours, theirs) and not torch.allclose(ours, plain, atol=0.01)

@@ -11,6 +11,7 @@ NumPy or JAX one, with the shape (n, channels, height, width) unless another is 
 
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -185,13 +186,15 @@ def guided_levels(levels: Sequence[Level], cfg_scale: float, interval: Any) -> s
 
 # Solvers: each takes x from the level `step.now` to the level `step.after`
 
+type History = Sequence[tuple[Level, Guess]]
+
 
 class Step(NamedTuple):
     """What a solver may use.
 
     Attributes:
         guess: the model's, for x at `now`.
-        previous: the level and the guess of the step before, if there was one.
+        previous: the levels and the guesses of up to two steps before, the latest last.
         ask: returns the model's guess for another sample and level.
         draw_noise: returns fresh noise in the shape of x.
     """
@@ -199,7 +202,7 @@ class Step(NamedTuple):
     now: Level
     after: Level
     guess: Guess
-    previous: tuple[Level, Guess] | None
+    previous: History
     ask: Callable[[Array, Level], Guess]
     draw_noise: Callable[[], Array]
 
@@ -224,14 +227,40 @@ def heun(x: Array, step: Step) -> Array:
 
 def dpm_solver(x: Array, step: Step) -> Array:
     """Extrapolate from the last two guesses: DPM-Solver++(2M) (Lu and others, 2022)."""
-    now, after, denoised = step.now, step.after, step.guess.denoised
-    if step.previous is None or step.previous[0].alpha == 0 or after.sigma == 0:
+    if not step.previous or step.previous[-1][0].alpha == 0 or step.after.sigma == 0:
         return ddim(x, step)  # at either end, the log of alpha / sigma has no finite step
-    before, earlier = step.previous
-    first, second, third = (math.log(level.alpha / level.sigma) for level in (before, now, after))
-    denoised = denoised + (denoised - earlier.denoised) * (third - second) / (2 * (second - first))
-    noise = (x - now.alpha * denoised) / now.sigma
-    return noised(denoised, noise, after.alpha, after.sigma)
+    seen = [*step.previous, (step.now, step.guess)]
+    return _towards(x, step, _midway(seen, step.after, lambda at: math.log(at.alpha / at.sigma)))
+
+
+def adams(x: Array, step: Step) -> Array:
+    """Extrapolate in timesteps, and first correct the step before: Adams' predictor-corrector.
+
+    The correction needs no model call, as in UniPC (Zhao and others, 2023).
+    """
+    now, timestep = step.now, operator.attrgetter("timestep")
+    if step.after.sigma == 0:
+        return step.guess.denoised
+    if step.previous:  # that step has a guess at both its ends by now, and their mean is better
+        before, guess = step.previous[-1]
+        miss = (guess.denoised + step.guess.denoised) / 2 - _midway(step.previous, now, timestep)
+        x = x + (now.alpha - now.sigma * before.alpha / before.sigma) * miss
+    return _towards(x, step, _midway([*step.previous, (now, step.guess)], step.after, timestep))
+
+
+def _midway(seen: History, after: Level, position: Callable[[Level], float]) -> Array:
+    """Extend the trend of the last two guesses at the data to the middle of the step to `after`."""
+    if len(seen) == 1:
+        return seen[0][1].denoised
+    (before, earlier), (now, guess) = seen[-2:]
+    ratio = (position(after) - position(now)) / (position(now) - position(before))
+    return guess.denoised + (guess.denoised - earlier.denoised) * ratio / 2
+
+
+def _towards(x: Array, step: Step, denoised: Array) -> Array:
+    """Take DDIM's step, with another guess at the data."""
+    noise = (x - step.now.alpha * denoised) / step.now.sigma
+    return noised(denoised, noise, step.after.alpha, step.after.sigma)
 
 
 def ddpm(x: Array, step: Step) -> Array:
@@ -255,6 +284,7 @@ SOLVERS: Mapping[str, Callable[[Array, Step], Array]] = {
     "dpm++": dpm_solver,
     "euler": ddim,
     "heun": heun,
+    "adams": adams,
 }
 
 
@@ -274,7 +304,8 @@ def sample(
         model: returns the output for x at a level, with any guidance applied.
         constrain: changes x after each step, as inpainting does.
     """
-    solver, previous = SOLVERS[one_of("sampler", sampler, SOLVERS)], None
+    solver = SOLVERS[one_of("sampler", sampler, SOLVERS)]
+    previous: History = []
 
     def ask(x: Array, level: Level) -> Guess:
         return interpret(prediction, x, model(x, level), level)
@@ -282,7 +313,7 @@ def sample(
     for now, after in itertools.pairwise(levels):
         guess = ask(x, now)
         x = constrain(solver(x, Step(now, after, guess, previous, ask, draw_noise)), after)
-        previous = now, guess
+        previous = [*previous[-1:], (now, guess)]
         if not abs(x).max() < math.inf:
             raise ValueError(
                 f"The latents turned to NaN or infinity at timestep {now.timestep:.0f}. Lower "

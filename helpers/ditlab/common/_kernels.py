@@ -142,14 +142,23 @@ class _Prepacked(torch.nn.Module):
 
 
 class Packed(_Prepacked):
-    """oneDNN's float kernel, with the weight rearranged once and not at every call."""
+    """oneDNN's float kernel, with the weight rearranged once and not at every call.
+
+    Where a CPU lacks bfloat16, the same rounded numbers are multiplied in float32.
+    """
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype) -> None:
         super().__init__(bias, dtype)
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype, copy=True), _ROWS)
+        rounded = weight.to(dtype).to(
+            dtype if has_bf16(weight.device) else torch.float32, copy=True
+        )
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(rounded, _ROWS)
 
     def kernel(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
+        x = x.to(self.packed.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "").to(
+            self.dtype
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (self.matmul(x) + self.bias).to(self.dtype)
@@ -215,8 +224,12 @@ class _Linear(torch.nn.Linear):
 
 
 def use_onednn(model: ModelMixin) -> None:
-    """Run a model's float32 matmuls through oneDNN, which on AMD CPUs beats torch's MKL."""
-    if has_onednn() and model.device.type == "cpu" and model.dtype == torch.float32:
+    """Run a model's float32 matmuls through oneDNN, which on AMD CPUs beats torch's MKL.
+
+    Its lead comes from AVX-512. Without that, it is the slower of the two.
+    """
+    is_wide = has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if is_wide and model.device.type == "cpu" and model.dtype == torch.float32:
         for layer in model.modules():
             if type(layer) is torch.nn.Linear:
                 layer.__class__ = _Linear

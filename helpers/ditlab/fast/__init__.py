@@ -7,14 +7,19 @@ from typing import Any
 from ditlab.common._kernels import linear_layer
 from ditlab.fast._choose import accelerate, forms
 
+GATED_RECIPE: Mapping[str, Any] = MappingProxyType(
+    {"sampler": "adams", "timesteps": (999, 837, 685, 544, 414, 296, 192, 105, 37)}
+)
+"""Arguments for `sample_latents`: 18 passes in place of 500, which pass the quality gate."""
+
 RECIPE: Mapping[str, Any] = MappingProxyType(
     {"sampler": "dpm++", "steps": 16, "guidance_interval": (200, 800)}
 )
-"""Arguments for `sample_latents`: 25 passes in place of 500. docs/fast.md says at what cost."""
+"""25 passes, with guidance only in the middle. docs/fast.md says at what cost."""
 
 FASTER_RECIPE: Mapping[str, Any] = MappingProxyType(
     {"sampler": "dpm++", "steps": 8, "guidance_interval": (200, 800)}
 )
 """13 passes, which on the mini DiT score about as `RECIPE` does. Other models may need more."""
 
-__all__ = ["FASTER_RECIPE", "RECIPE", "accelerate", "forms", "linear_layer"]
+__all__ = ["FASTER_RECIPE", "GATED_RECIPE", "RECIPE", "accelerate", "forms", "linear_layer"]

@@ -49,8 +49,8 @@ def accelerate(
     The copy shares nothing with `model`, which stays as it is. Its `form` says what was chosen.
 
     Args:
-        form: one of `forms(model)`. By default a short timing probe picks the fastest. "bf16" and
-            "fp16" can also be asked for where the hardware lacks them, and are slow there.
+        form: one of `forms(model)`. By default a short timing probe picks the fastest. The 16-bit
+            ones can also be asked for where the hardware lacks them, and are slow there.
         compile: whether a DiT runs through `torch.compile`, which makes its first calls take up to
             a minute. By default it does, on a CPU or a CUDA GPU where a trial compile works.
         verbose: whether to print the choice.
@@ -68,7 +68,8 @@ def accelerate(
         form = _fastest(times)
         reason = " Probe: " + ", ".join(f"{name} {ms:.3g} ms" for name, ms in times.items()) + "."
     else:
-        allowed = [name for name in _known_forms(model) if name in (*choices, "bf16", "fp16")]
+        emulated = ["bf16", "fp16", *["bf16-packed"] * ("fp32-packed" in choices)]
+        allowed = [name for name in _known_forms(model) if name in (*choices, *emulated)]
         form, reason = one_of(f"form, for this model on {model.device.type},", form, allowed), ""
     if is_dit:
         fast = FastDiT(model, form)

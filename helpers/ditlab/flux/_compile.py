@@ -29,7 +29,7 @@ def compile_for_sizes(
 
     Args:
         tokens: the fewest and the most image tokens; a picture has height * width / 256.
-        tune: on an x86 CPU in float32, run matmuls through oneDNN; on any, use a faster tanh.
+        tune: with AVX-512 in float32, run matmuls through oneDNN; on any CPU, use a faster tanh.
         int8: on an x86 CPU in float32, run the blocks' matmuls in 8 bits. That is faster, and
             changes pictures a little. Such a pipeline takes no LoRA, and cannot be saved.
         options: go to `torch.compile`. On CUDA the default mode is "reduce-overhead".
