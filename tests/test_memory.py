@@ -7,15 +7,15 @@ import re
 
 import pytest
 import torch
-from course import TEXT_COPIES
-from diffusers import AutoencoderKL, DiTTransformer2DModel
+from course import LESSONS, TEXT_COPIES
+from diffusers import AutoencoderKL, DiTTransformer2DModel, UNet2DModel
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 import ditlab
 from ditlab.flux import _load
 from ditlab.specs import SD_VAE
 from ditlab.tenstorrent import on_meta
-from support import needs_jax
+from support import ROOT, needs_jax
 
 JAX_POOL = 0.75 * 2**30 / 1e9  # JAX takes three quarters of a card, whose GB are binary
 ACTIVATIONS_GB = 3.5  # an estimate: the largest are the VAE's, at 1024 px in float32
@@ -25,6 +25,17 @@ def promise(prefix, pattern):
     (page,) = TEXT_COPIES.glob(f"{prefix}*.md")
     row = re.search(r"^\| `full` .*", page.read_text("utf-8"), re.MULTILINE)[0]
     return float(re.search(pattern.replace("N", r"([\d.]+)"), row)[1])
+
+
+def manual():
+    """Return the table of machines.md: for each notebook, its GB of weights and of device."""
+    text = (ROOT / "docs" / "machines.md").read_text("utf-8")
+    rows = re.findall(r"^\| ([\d, ]+) \|[^|]+\| ([\d.]+) \| (\d+) \|", text, re.MULTILINE)
+    return {
+        prefix: (float(weights), float(device))
+        for prefixes, weights, device in rows
+        for prefix in prefixes.split(", ")
+    }
 
 
 def gb(*models, itemsize):
@@ -40,6 +51,42 @@ def flux():
     with torch.device("meta"):
         rest = AutoencoderKL(**SD_VAE, latent_channels=16), CLIPTextModel(clip), T5EncoderModel(t5)
     return on_meta("flux")[0], *rest
+
+
+def test_the_manual_has_every_notebooks_memory(flux):
+    with torch.device("meta"):
+        stock, vae = DiTTransformer2DModel(out_channels=8), AutoencoderKL(**SD_VAE)
+        unet = UNet2DModel(  # google/ddpm-cifar10-32
+            block_out_channels=(128, 256, 256, 256),
+            down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+            up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        )
+    dit, stock, vae, mini = (
+        gb(model, itemsize=4) for model in (on_meta("dit")[0], stock, vae, ditlab.load_dit())
+    )
+    pipeline = gb(*flux, itemsize=2)
+    in_training = 5  # the start, the copy that trains, its average, gradients and momentum
+    weights = {
+        "01": dit + vae,
+        "02": dit + 2 * stock + vae,
+        "03": vae + in_training * mini,
+        "04": 4 * dit + 2 * vae,
+        "05": dit,
+        "06": 2 * (dit + vae),
+        "11": dit / 2,
+        "12": pipeline + vae + (1 + in_training) * dit,
+        "13": pipeline + dit + vae,
+        "15": in_training * mini,
+        "16": gb(unet, itemsize=2),
+        **dict.fromkeys(("07", "08", "10", "14"), pipeline),
+    }
+    table = manual()
+    assert sorted(table) == sorted(lesson.name[:2] for lesson in LESSONS)
+    assert {prefix: table[prefix][0] for prefix in weights} == pytest.approx(weights, abs=0.051)
+    assert all(held + 2 < device for held, device in table.values())
+    for lesson in LESSONS:
+        if promised := re.search(r"(\d+) GB", lesson.hardware):
+            assert table[lesson.name[:2]][1] == float(promised[1]), lesson.name
 
 
 def test_notebook_02_holds_three_dits():
@@ -79,5 +126,6 @@ def test_notebook_09_fits_four_ways_and_not_two(flux):
     (page,) = TEXT_COPIES.glob("09*.md")
     ways = int(re.search(r"is_mini else make_mesh\(data=1, model=(\d)", page.read_text("utf-8"))[1])
     device = promise("09", "GPUs of N GB")
+    assert manual()["09"][0] == pytest.approx(held(ways), abs=0.051)
     assert held(ways) + ACTIVATIONS_GB < JAX_POOL * device < device < held(2)
     assert 1.1 * gb(*flux, itemsize=2) < promise("09", "N GB of RAM")
