@@ -21,11 +21,11 @@ from machine import describe
 from other_runtimes import contenders
 
 import ditlab
-from ditlab.fast import FASTER_RECIPE, RECIPE, accelerate, forms, linear_layer
+from ditlab.fast import GATED_RECIPE, accelerate, forms, linear_layer
 from ditlab.tenstorrent import on_meta
 
 STEP_GFLOP = 474.5  # of a guided step at depth 28, as ditlab.tenstorrent.trace counts it
-HEAD = 5  # steps of the official recipe that are really run
+HEAD = 3  # steps of the official recipe that are really run
 
 
 def random_xl(depth: int, device: torch.device) -> Any:
@@ -92,18 +92,16 @@ def compare_pictures(models: dict[str, Any], fast: Any, pipe_steps: int, repeats
     pipe = DiTPipeline(models[kind], pipe_vae, DPMSolverMultistepScheduler())
     pipe.set_progress_bar_config(disable=True)
 
-    def ours(recipe: Any, decoder: Any) -> Any:
+    def ours(decoder: Any) -> Any:
         # Random weights let latents grow, which costs no time; the VAE gets ordinary ones.
-        latents = ditlab.sample_latents(fast, 1, **recipe, progress=False)
+        latents = ditlab.sample_latents(fast, 1, **GATED_RECIPE, progress=False)
         return ditlab.decode(decoder, latents / latents.std(), progress=False)
 
-    recipes, latent = {"RECIPE": RECIPE, "FASTER_RECIPE": FASTER_RECIPE}, torch.randn(1, 4, 32, 32)
+    latent = torch.randn(1, 4, 32, 32)
     quick = {
-        f"{name}, {fast.form}, decoder of {size}": functools.partial(ours, recipe, decoder)
-        for name, recipe in recipes.items()
+        f"GATED_RECIPE, {fast.form}, decoder of {size}": functools.partial(ours, decoder)
         for size, decoder in decoders.items()
     }
-    first = ditlab.measure([*quick.values()][-1], warmup=0, repeats=1)
     work: dict[str, Callable[[], Any]] = {
         "head": lambda: [*itertools.islice(ditlab.sample_steps(official, 1, progress=False), HEAD)],
         **quick,
@@ -119,12 +117,13 @@ def compare_pictures(models: dict[str, Any], fast: Any, pipe_steps: int, repeats
         f"official recipe, extrapolated from {HEAD} steps": official_s,
         f"DiTPipeline, {kind}, 25 steps" + f", from {pipe_steps}" * (pipe_steps != 25): pipe_s,
     }
+    spread = max(timing.spread_ms / timing.median_ms for timing in took.values())
+    print(f"\nMedians of {repeats}. The widest spread is {spread:.0%} of its median.")
     print("\n| Label to picture | Seconds | Against official | Against DiTPipeline |")
     print("|---|---|---|---|")
     for name, seconds in (rows | {name: s[name] for name in quick}).items():
-        print(f"| {name} | {seconds:.3g} | {official_s / seconds:.3g} | {pipe_s / seconds:.2g} |")
-    print(f"\nThe first picture, which compiles the unguided step: {first.median_ms / 1000:.0f} s.")
-    print(f"Decoding with the stock VAE in fp32: {s['stock']:.3g} s.")
+        print(f"| {name} | {seconds:.3g} | {official_s / seconds:.3g} | {pipe_s / seconds:.1f} |")
+    print(f"\nDecoding with the stock VAE in fp32: {s['stock']:.3g} s.")
 
 
 def profile(model: Any) -> None:
@@ -141,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--depth", type=int, default=28, help="blocks; fewer, for a trial")
     parser.add_argument("--repeats", type=int, default=5, help="of the single steps")
-    parser.add_argument("--picture-repeats", type=int, default=1, help="0 leaves pictures out")
+    parser.add_argument("--picture-repeats", type=int, default=3, help="0 leaves pictures out")
     parser.add_argument("--pipeline-steps", type=int, default=25, help="the rest is extrapolated")
     parser.add_argument("--others", action="store_true", help="add OpenVINO and ONNX Runtime")
     parser.add_argument("--forms", nargs="*", help="to time besides the chosen one; by default all")
