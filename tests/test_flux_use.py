@@ -120,7 +120,9 @@ def test_each_pipeline_has_its_own_loras(dev_folder):
 def test_one_graph_serves_all_26_real_sizes(dev):
     counter, table = CompileCounter(), pd.read_csv(ditlab.data_path("reference/flux_dev_h100.csv"))
     torch.compiler.reset()
-    fast = flux.compile_for_sizes(dev, (2048, 4096), backend=counter)
+    pipe, model = copy.deepcopy(dev), dev.transformer  # attention takes the time, so one head
+    pipe.transformer = type(model).from_config(model.config, num_attention_heads=1).eval()
+    fast = flux.compile_for_sizes(pipe, (2048, 4096), backend=counter)
     assert len(table) == 26
     for row in table.itertuples():
         call = {
@@ -132,12 +134,12 @@ def test_one_graph_serves_all_26_real_sizes(dev):
         }
         found = fast("a", **call, generator=seeded()).images
         if row.Index % 5 == 0:
-            assert_near(found, dev("a", **call, generator=seeded()).images, 1e-5)
+            assert_near(found, pipe("a", **call, generator=seeded()).images, 1e-5)
     assert counter.frame_count == 1
     with pytest.raises(ValueError, match=r"outside the compiled range.*height=1024, width=1024"):
         fast("a", height=2048, width=2048)
-    assert dev.token_range is None
-    assert "forward" not in vars(dev.transformer)
+    assert pipe.token_range is None
+    assert "forward" not in vars(pipe.transformer)
 
 
 @pytest.mark.skipif(not has_onednn(), reason="needs an x86 CPU with AVX2")

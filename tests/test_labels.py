@@ -63,8 +63,9 @@ def test_a_model_without_names(tiny):
 
 def test_names_that_look_like_numbers_are_names():
     model = model_with(["10", "2", "-3"])
-    with pytest.warns(UserWarning, match="label 2 is a position.*'-3'.*pass the string '2'"):
+    with pytest.warns(UserWarning, match="label 2 is a position.*'-3'.*the string '2'") as caught:
         assert ditlab.class_ids(model, ["10", "2", "-3", 2]) == [0, 1, 2, 2]
+    assert caught[0].filename == __file__, "a warning points at the caller's line"
     with warnings.catch_warnings(action="error"):
         assert ditlab.class_ids(model, [0, 1, " 2"]) == [0, 1, 1]
         assert ditlab.class_ids(model_with(["0", "1"]), [1, "1"]) == [1, 1]

@@ -164,7 +164,7 @@ def test_loading_draws_no_random_numbers():
 
 
 @pytest.mark.slow
-def test_full_size_with_random_weights(tmp_path, vae):
+def test_full_size_with_random_weights(tmp_path):
     shapes = json.loads((DATA / "xl2_256_keys.json").read_text())
     pool = (torch.randn(8_000_000, generator=torch.Generator().manual_seed(0)) * 0.02).half()
     weights = {key: pool[: torch.Size(shape).numel()].view(shape) for key, shape in shapes.items()}
@@ -172,9 +172,9 @@ def test_full_size_with_random_weights(tmp_path, vae):
     model = ditlab.load_dit(tmp_path / "xl.pt")
     assert (model.config.num_layers, model.config.num_attention_heads) == (28, 16)
     assert count_parameters(model) + model.pos_embed.pos_embed.numel() == 675_129_632
-    latents = ditlab.sample_latents(model, "golden retriever", steps=2)
+    latents = ditlab.sample_latents(model, "golden retriever", steps=2, guidance_interval=(9, 999))
     assert latents.shape == (1, 4, 32, 32)
-    assert [image.size for image in ditlab.decode(vae, latents)] == [(256, 256)]
+    assert [image.size for image in ditlab.decode(random_vae(), latents)] == [(256, 256)]
 
 
 def test_a_files_own_position_table_is_used(tmp_path):

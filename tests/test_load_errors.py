@@ -95,6 +95,7 @@ def test_code_in_a_pickle_never_runs(tmp_path, protocol):
         (lambda w: [1, 2], "holds a list"),
         (lambda w: {k: v for k, v in w.items() if "y_embedder" not in k}, "lacks"),
         (lambda w: {k: v for k, v in w.items() if k != "blocks.1.mlp.fc2.bias"}, "lacks"),
+        (lambda w: {k.replace("blocks", "layers"): v for k, v in w.items()}, "lacks blocks.0.mlp"),
         (lambda w: w | {"blocks.0.cross_attn.weight": torch.ones(2)}, "also has.*cross_attn"),
         (lambda w: w | {"blocks.1.attn.proj.bias": torch.ones(2)}, "wrong shape"),
         (lambda w: w | {"pos_embed": torch.ones(1, 17, 64)}, "pos_embed is"),

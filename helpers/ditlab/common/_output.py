@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from tqdm import tqdm
 
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import warn, whole_number
 from ditlab.common._files import data_path
 
 USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
@@ -126,10 +125,8 @@ def make_grid(
     undrawn: dict[str, str] = {}
     for index, (tile, text) in enumerate(zip(tiles, texts, strict=True)):
         left, top = _GAP + index % columns * across, _GAP + index // columns * down
-        tile = tile.convert("RGBA")
-        grid.paste(
-            tile, (left + (width - tile.width) // 2, top + (height - tile.height) // 2), tile
-        )
+        corner = left + (width - tile.width) // 2, top + (height - tile.height) // 2
+        grid.paste(tile := tile.convert("RGBA"), corner, mask=tile)
         if not (font := _font_for(text, font_size)):
             text = undrawn.setdefault(text, f"({len(undrawn) + 1})")
             font = ImageFont.truetype(USUAL_FONT, font_size)
@@ -138,8 +135,10 @@ def make_grid(
         draw.text((left + width / 2, top + height + 16), text, "black", font, anchor="ms")
     if undrawn:
         key = ", ".join(f"{number} {text}" for text, number in undrawn.items())
-        notice = f"No font here has these captions' letters, so they are numbered: {key}. "
-        warnings.warn(notice + "Install one, such as Debian's fonts-noto.", stacklevel=2)
+        warn(
+            f"No font here has these captions' letters, so they are numbered: {key}. "
+            "Install one, such as Debian's fonts-noto."
+        )
     return grid
 
 

@@ -34,8 +34,10 @@ WEIGHT_NAMES = [
 _AGAIN = "Download or copy it again."
 _FAILED_DOWNLOADS = {
     rb"\Z": f"empty. {_AGAIN}",
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs install` and `git lfs pull`.",
-    rb"<(!doctype|!--|html|head|body|\?xml)": "an HTML page. Download it from its direct link.",
+    rb"version https://git-lfs": "a Git LFS pointer, not the file it stands for. "
+    "Run `git lfs install` and `git lfs pull` in its repository.",
+    rb"<(!doctype|!--|html|head|body|\?xml)": "an HTML page, probably a log-in or error page "
+    "saved by a download. Download the file itself from its direct link.",
 }
 
 

@@ -230,7 +230,8 @@ def official_spelling(written: Weights) -> dict[str, str]:
 
 def to_diffusers(official: Weights) -> Weights:
     """Rename official weights without copying them. Unknown keys keep their names."""
-    pairs, weights = _key_pairs(official), {}
+    pairs = _key_pairs(official)
+    weights: Weights = {}
     for key, tensor in official.items():
         names = pairs.get(key, [key])
         parts = tensor.tensor_split(len(names)) if len(names) > 1 else [tensor]
