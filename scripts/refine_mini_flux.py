@@ -8,17 +8,15 @@ They appear only once the noise is low enough to show them, so the model never s
 """
 
 import argparse
-import random
 from pathlib import Path
 from typing import Any
 
 import torch
 from flux_data import load_data, token_ids, with_backdrops
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from train_mini_flux import Lesson, flow_loss, optimizers
+from train_mini_flux import Lesson, train
 
 import ditlab
-from ditlab.training import Recipe, fit
+from ditlab.training import Recipe
 
 STEPS = 1200
 LESSON = Lesson(
@@ -42,31 +40,18 @@ def main() -> None:
     torch.set_flush_denormal(True)
     data = with_backdrops(load_data(args.work), args.work)
     pipe = ditlab.load_flux(transformer=args.start, device="cpu")
-    clip, clip_ids = (
-        pipe.text_encoder.requires_grad_(False),
+    clip = pipe.text_encoder.requires_grad_(False)
+    models: Any = train(
+        torch.nn.ModuleDict({"flux": pipe.transformer, "clip": clip}),
+        data,
         token_ids(pipe.tokenizer, data.prompts),
+        Recipe(steps=args.steps, learning_rate=1.5e-3, warmup_steps=50),
+        lambda _: LESSON,
+        checkpoint=args.work / "refining.pt",
+        plain=args.plain,
     )
-
-    def loss(models: Any, _: torch.Generator, step: int) -> torch.Tensor:
-        torch.manual_seed(step)
-        rng = random.Random(step)
-        first, second = (flow_loss(models, data, clip_ids, LESSON, rng) for _ in range(2))
-        return (first + second) / 2
-
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # as in train_mini_flux.py
-    with sdpa_kernel(SDPBackend.MATH):
-        trained = fit(
-            torch.nn.ModuleDict({"flux": pipe.transformer, "clip": clip}),
-            loss,
-            Recipe(steps=args.steps, learning_rate=1.5e-3, warmup_steps=50),
-            data=[data.latents],
-            optimizers=optimizers,
-            checkpoint=args.work / "refining.pt",
-            bf16=not args.plain,
-            compile_blocks=not args.plain,
-        )
     config = (args.start / "config.json").read_bytes()  # diffusers would add the folder's path
-    trained.model["flux"].half().save_pretrained(args.out / "transformer")
+    models["flux"].half().save_pretrained(args.out / "transformer")
     (args.out / "transformer" / "config.json").write_bytes(config)
 
 

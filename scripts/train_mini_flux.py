@@ -8,6 +8,7 @@ It computes in bfloat16 and compiles the blocks, so it wants a recent CPU and a 
 
 import argparse
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,19 +151,39 @@ def optimizers(models: Any) -> list[torch.optim.Optimizer]:
     return [muon, adam]
 
 
-def train(models: Any, data: Data, clip_ids: torch.Tensor, steps: int, **options: Any) -> Any:
-    def loss(models: Any, _: torch.Generator, step: int) -> torch.Tensor:
+def train(
+    models: torch.nn.ModuleDict,
+    data: Data,
+    clip_ids: torch.Tensor,
+    recipe: Recipe,
+    lessons: Callable[[int], Lesson],
+    *,
+    checkpoint: Path,
+    plain: bool,
+    stop_at: int | None = None,
+) -> torch.nn.ModuleDict:
+    """Return the averaged models. `lessons` says what each step trains on."""
+
+    def loss(models: torch.nn.ModuleDict, _: torch.Generator, step: int) -> torch.Tensor:
         torch.manual_seed(step)
-        rng, lesson = random.Random(step), lesson_at(step)
+        rng, lesson = random.Random(step), lessons(step)
         first, second = (flow_loss(models, data, clip_ids, lesson, rng) for _ in range(2))
         return (first + second) / 2
 
-    recipe = BothStages(steps=STEPS, ema_decay=BROAD.ema_decay)
-    options |= {"data": [data.latents], "optimizers": optimizers, "stop_at": steps}
     # On CPUs, torch 2.12's fused attention has a slow bfloat16 backward pass.
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
     with sdpa_kernel(SDPBackend.MATH):
-        return training.fit(models, loss, recipe, **options).model
+        return training.fit(
+            models,
+            loss,
+            recipe,
+            data=[data.latents],
+            optimizers=optimizers,
+            checkpoint=checkpoint,
+            stop_at=stop_at,
+            bf16=not plain,
+            compile_blocks=not plain,
+        ).model
 
 
 def save(models: Any, tokenizer: CLIPTokenizer, out: Path) -> None:
@@ -202,10 +223,11 @@ def main() -> None:
         new_models(tokenizer),
         data,
         token_ids(tokenizer, data.prompts),
-        args.steps,
+        BothStages(steps=STEPS, ema_decay=BROAD.ema_decay),
+        lesson_at,
         checkpoint=args.work / "checkpoint.pt",
-        bf16=not args.plain,
-        compile_blocks=not args.plain,
+        plain=args.plain,
+        stop_at=args.steps,
     )
     save(models, tokenizer, args.out)
 
