@@ -1,6 +1,8 @@
 import os
+import sys
 
 import pytest
+import torch
 
 import ditlab
 from small_flux import small_flux
@@ -40,6 +42,20 @@ def dev(dev_folder):
 @pytest.fixture(scope="session")
 def mini_flux():
     return ditlab.load_flux(device="cpu")
+
+
+@pytest.fixture
+def call_main(monkeypatch):
+    """Call a script's main with arguments, and afterwards undo what scripts set in torch."""
+
+    def call(script, *arguments):
+        monkeypatch.setattr(sys, "argv", ["script", *map(str, arguments)])
+        script.main()
+
+    yield call
+    torch.set_flush_denormal(False)
+    torch.set_grad_enabled(True)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
 
 
 @pytest.fixture

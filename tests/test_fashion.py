@@ -1,7 +1,6 @@
 """The Fashion-MNIST data, the model that ships, and the scripts that train and score it."""
 
 import gzip
-import sys
 from dataclasses import replace
 
 import fashion_quality
@@ -23,17 +22,11 @@ RUN = fashion_training.Run(width=32, patch=7, depth=1, steps=3, seed=0, size=20,
 
 
 @pytest.fixture
-def call(monkeypatch):
+def call(call_main, monkeypatch):
     """Call a script's main, without compiling, and with small batches."""
     monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)
     monkeypatch.setattr(fashion_training, "BATCH", 4)
-
-    def call(script, *arguments):
-        monkeypatch.setattr(sys, "argv", ["script", *map(str, arguments)])
-        script.main()
-
-    yield call
-    torch.set_flush_denormal(False)
+    return call_main
 
 
 def test_the_held_out_pictures_are_apart_from_the_training_ones():

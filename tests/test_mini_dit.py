@@ -18,7 +18,8 @@ def test_it_is_small_and_in_the_official_layout():
 
 
 @pytest.mark.minis
-def test_an_independent_classifier_names_its_samples():
+def test_a_judge_names_its_samples_through_the_tiny_vae():
+    """Cheaper than the card's score, which takes the SD VAE, DINOv2 and 480 samples."""
     model = ditlab.load_dit()
     assert len(ditlab.class_names(model)) == 24
     labels, vae = list(range(24)) * 4, ditlab.load_vae("tiny")

@@ -1,6 +1,5 @@
 """A few steps of each script that builds the shipped weights, and of the GPU checks."""
 
-import sys
 from dataclasses import replace
 
 import distil_mini_flux
@@ -25,19 +24,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def call(monkeypatch, mini_flux):
+def call(call_main, monkeypatch, mini_flux):
     """Call a script's main, with a small VAE so that encoding takes no time."""
     monkeypatch.setattr(ditlab, "load_vae", lambda *_: random_vae(), raising=False)
     monkeypatch.setattr(flux_data, "PROMPTS", 40)
-
-    def call(script, *arguments):
-        monkeypatch.setattr(sys, "argv", ["script", *map(str, arguments)])
-        script.main()
-
-    yield call
-    torch.set_flush_denormal(False)
-    torch.set_grad_enabled(True)
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+    return call_main
 
 
 def shapes(file):
