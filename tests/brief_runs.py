@@ -58,7 +58,7 @@ FEWER = {
     "06": {
         "steps=20": "steps=2",
         # Random weights leave a latent hundreds of times too large, which would swamp bfloat16.
-        "steps=10).to(model.device)": "steps=2).to(model.device); latent /= latent.std()",
+        "latent.to(model.device)": "(latent / latent.std()).to(model.device)",
     },
     "07": {
         "steps=settings.steps": "steps=2",
