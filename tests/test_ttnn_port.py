@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections import OrderedDict
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +14,7 @@ from ttnn_accuracy import CASES, pcc
 
 import ditlab
 from ditlab import tenstorrent, training
-from ditlab.tenstorrent import _device, _dit, _setup
+from ditlab.tenstorrent import _dit, _setup
 from small_flux import random_lora, small_flux
 from support import needs_ttnn, random_vae, seeded, stock_tiny
 
@@ -299,10 +298,8 @@ with on_device("mock device") as session:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["p150", "n150"])
-def test_ttnn_accepts_the_tuned_dit_at_full_size(tmp_path, card):
-    ttnn = Path(tenstorrent.import_ttnn().__file__).parent
-    settings = _device.mock_settings(card, ttnn, tmp_path)
-    assert not _setup.run_apart(TUNED_AT_FULL_SIZE, settings, ttnn.parent)
+def test_ttnn_accepts_the_tuned_dit_at_full_size(card):
+    _setup.run_on_mock(card, TUNED_AT_FULL_SIZE)  # which raises if the script's assertion fails
 
 
 def test_a_model_is_not_taken_for_an_attention_by_a_layers_name(session):

@@ -2,11 +2,9 @@
 
 import functools
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -14,6 +12,7 @@ import torch
 
 from ditlab.common._files import data_path
 from ditlab.tenstorrent import _setup
+from ditlab.tenstorrent._program import map_tensors, tensors_in
 from ditlab.tenstorrent._setup import environment, has_card, import_ttnn, simulator_library
 
 TILE = 32
@@ -134,7 +133,7 @@ def open_session(card: bool | None = None) -> Iterator[Session]:
     if card and not has_card():
         raise OSError(f"No Tenstorrent card was found in {_setup.DRIVER}. See docs/tenstorrent.md.")
     if card is not False and has_card():
-        _setup.check_compiler(Path(ttnn.__file__).parent)
+        _setup.check_compiler()
         with environment(TT_METAL_SIMULATOR=None), on_device("card") as session:
             yield session
     elif card is None and (library := simulator_library()):
@@ -142,26 +141,6 @@ def open_session(card: bool | None = None) -> Iterator[Session]:
             yield session
     else:
         yield Session(_Golden(ttnn), _put_on_no_device, _plain, False)
-
-
-def mock_settings(card: str, ttnn: Path, folder: Path) -> dict[str, str]:
-    """Return the environment in which a new process opens a mock card, with its files in `folder`.
-
-    ttnn builds each op's kernels even there, so it gets a stand-in compiler that makes empty ones.
-    """
-    (compiler := folder / "runtime/sfpi" / _setup.COMPILER).parent.mkdir(parents=True)
-    shutil.copyfile(data_path("tenstorrent/stand_in_compiler.sh"), compiler)
-    compiler.chmod(0o755)
-    for name in ("tt_metal", "ttnn", "runtime/hw"):
-        (folder / name).symlink_to(ttnn / name)
-    return {
-        "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(data_path(f"tenstorrent/{card}.yaml")),
-        "TT_METAL_RUNTIME_ROOT": str(folder),
-        "TT_METAL_CACHE": str(folder / "cache"),
-        "TT_METAL_LOGS_PATH": str(folder),
-        "TT_METAL_SLOW_DISPATCH_MODE": "1",
-        "TT_METAL_INSPECTOR_RPC": "0",
-    }
 
 
 def round_trip(tensor: torch.Tensor, dtype: Any) -> torch.Tensor:
@@ -211,20 +190,21 @@ class _Golden:
 
 def _call_golden(op: Any, /, *args: Any, **options: Any) -> Any:
     tracer, name = import_ttnn().tracer, op.python_fully_qualified_name
-    tensors: list[torch.Tensor] = []
-    _map(tensors.append, (args, options))
+    tensors = tensors_in([args, options])
     is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
     golden = op.golden_function
     if name in ("ttnn.max_pool2d", "ttnn.avg_pool2d"):
         golden = functools.partial(_pool, getattr(torch.nn.functional, name.removeprefix("ttnn.")))
 
+    def widen(x: torch.Tensor) -> torch.Tensor:
+        return _plain(x) if x.dtype == torch.bfloat16 else x
+
     def compute(*args: Any, **options: Any) -> Any:
         """Compute in float32 and store bfloat16, as the chip does. Many CPUs are slow otherwise."""
-        args, options = _map(
-            lambda x: _plain(x) if x.dtype == torch.bfloat16 else x, (args, options)
-        )
-        result = golden(*args, **options)
-        return _map(lambda x: x.bfloat16() if is_narrow and x.dtype in _STORED else x, result)
+        result = golden(*map_tensors(widen, args), **map_tensors(widen, options))
+        if is_narrow:
+            result = map_tensors(lambda x: x.bfloat16() if x.dtype in _STORED else x, result)
+        return tuple(result) if type(result) is list else result  # the tracer follows no list
 
     if tracer.ENABLE_TRACER and tracer.TracedTorchTensor in map(type, tensors):
         compute = tracer.trace_ttnn_operation(name, compute)  # be one node, as on a device
@@ -249,12 +229,3 @@ def _pool(
     known = "kernel_size stride padding dilation ceil_mode count_include_pad divisor_override"
     pooled = pool(pictures, *window, **{k: v for k, v in options.items() if k in known.split()})
     return pooled.permute(0, 2, 3, 1).reshape(1, 1, -1, channels)
-
-
-def _map(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Change each tensor. Lists become tuples, since the tracer does not follow a list."""
-    if type(value) in (list, tuple):
-        return tuple(_map(change, item) for item in value)
-    if type(value) is dict:
-        return {name: _map(change, item) for name, item in value.items()}
-    return change(value) if isinstance(value, torch.Tensor) else value

@@ -79,16 +79,12 @@ def _pad_heads(values: torch.Tensor, heads: int) -> torch.Tensor:
 
 
 class Linear:
-    """`weight` is (outputs, inputs), as in torch. The activation runs inside the matmul."""
+    """`weight` is (outputs, inputs), as in torch. The `fused` activation runs in the matmul."""
 
     def __init__(
-        self,
-        target: Target,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-        activation: str | None = None,
+        self, target: Target, weight: torch.Tensor, bias: torch.Tensor, fused: str | None = None
     ) -> None:
-        self.target, self.activation, put = target, activation, target.session.put
+        self.target, self.activation, put = target, fused, target.session.put
         self.weight, self.bias = put(weight.T, target.weights), put(bias[None])
 
     def __call__(self, x: Any, **placement: Any) -> Any:
@@ -168,7 +164,7 @@ class DiTBlock:
         self.qkv = Linear(target, weight, bias)
         weight, bias = _weight_and_bias(attn.to_out[0])
         self.out = Linear(target, _pad_heads(weight.T, attn.heads).T, bias)
-        self.up = Linear(target, *_weight_and_bias(up.proj), activation="gelu_tanh")
+        self.up = Linear(target, *_weight_and_bias(up.proj), fused="gelu_tanh")
         self.down = Linear(target, *_weight_and_bias(down))
 
     def mlp(self, x: Any) -> Any:
@@ -180,13 +176,12 @@ class DiTBlock:
         q, k, v = tt.transformer.split_query_key_value_and_split_heads(
             joined, num_heads=self.heads, transpose_key=False, memory_config=memory_for(joined)
         )
+        config = attention_config(tt, tt.CoreCoord(*session.grid), k.shape[2], k.shape[3])
         heads = tt.transformer.scaled_dot_product_attention(
             *(q, k, v),
             is_causal=False,
             scale=self.scale,
-            program_config=attention_config(
-                tt, tt.CoreCoord(*session.grid), k.shape[2], k.shape[3]
-            ),
+            program_config=config,
             compute_kernel_config=session.arithmetic(self.target.fidelity),
             memory_config=memory_for(q),
         )
@@ -228,13 +223,8 @@ class DiT(InSession):
         class_labels: torch.Tensor,
         return_dict: bool = True,
     ) -> Any:
-        session, config = self.target.session, self.config
-        tt, count, side, patch = (
-            session.ops,
-            len(hidden_states),
-            config.sample_size,
-            config.patch_size,
-        )
+        session, tt, config = self.target.session, self.target.session.ops, self.config
+        count, side, patch = len(hidden_states), config.sample_size, config.patch_size
         if hidden_states.shape[1:] != (config.in_channels, side, side):
             raise ValueError(
                 f"This DiT takes latents of shape (n, {config.in_channels}, {side}, {side}), "

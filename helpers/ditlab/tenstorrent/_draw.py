@@ -2,6 +2,7 @@
 
 import base64
 import html
+import importlib
 import io
 import itertools
 import os
@@ -21,9 +22,11 @@ _BUSY, _MODULE, _OP = "#ffd9a0", "#d7e7f7", "#f1f1f1"
 
 
 def calls_in(call: Any) -> Iterator[Any]:
-    """Yield ttnn's TorchModule operations directly inside one, in the order they ran."""
-    operations = (call.graph.nodes[node]["operation"] for node in sorted(call.graph))
-    return (operation for operation in operations if hasattr(operation, "module"))
+    """Yield ttnn's TorchModule operations inside one, at any depth, in the order they began."""
+    for node in sorted(call.graph):
+        if hasattr(inner := call.graph.nodes[node]["operation"], "module"):
+            yield inner
+            yield from calls_in(inner)
 
 
 def _flops(operation: Any) -> int:
@@ -48,9 +51,8 @@ def _label(title: str, shapes: Any, flops: int = 0) -> str:
 
 def to_svg(root: Any, max_depth: int) -> str:
     """Draw the inside of a TorchModule operation, opening modules down to `max_depth` levels."""
-    picture = import_graphviz().AGraph(
-        directed=True, ranksep=0.2, nodesep=0.2, labeljust="l", **_STYLE
-    )
+    graphviz = _import("pygraphviz", "pygraphviz>=2")
+    picture = graphviz.AGraph(directed=True, ranksep=0.2, nodesep=0.2, labeljust="l", **_STYLE)
     picture.node_attr.update(shape="box", style="filled,rounded", height=0.25, **_STYLE)
     picture.node_attr.update(color="#999999", margin="0.1,0.03")
     picture.edge_attr.update(color="#777777", arrowsize=0.6)
@@ -97,17 +99,16 @@ def to_svg(root: Any, max_depth: int) -> str:
     return dot_to_svg(picture.string())
 
 
-def import_graphviz() -> Any:
+def _import(module: str, package: str) -> Any:
     try:
-        import pygraphviz
+        return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError("Drawing a trace needs `pip install 'pygraphviz>=2'`.") from error
-    return pygraphviz
+        raise ImportError(f"Drawing a graph needs `pip install '{package}'`.") from error
 
 
 def dot_to_svg(dot: str) -> str:
     """Lay out a graph in Graphviz's DOT language with pygraphviz, which needs no `dot` program."""
-    graph, stderr = import_graphviz().AGraph(string=dot), os.dup(2)
+    graph, stderr = _import("pygraphviz", "pygraphviz>=2").AGraph(string=dot), os.dup(2)
     try:
         # The wheel's own fontconfig complains, from C, about newer systems' font settings.
         with Path(os.devnull).open("wb") as nowhere:
@@ -134,24 +135,19 @@ def show_svg(svg: str, beside: Sequence[Image.Image] = ()) -> None:
         )
         width, height = width + 16 + column.width, max(height, column.height)
     scale = min(1, _WIDEST / width)
+    size = {"width": round(width * scale), "height": round(height * scale)}
     page = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width * scale:.0f}" '
-        f'height="{height * scale:.0f}" '
-        f'viewBox="0 0 {width} {height}">{body}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{size["width"]}" '
+        f'height="{size["height"]}" viewBox="0 0 {width} {height}">{body}</svg>'
     )
     # JupyterLab shows no SVG until a notebook is trusted, and then takes the PNG.
     output = {"image/svg+xml": page, "image/png": _to_png(page), "text/plain": "<graph>"}
-    size = {"width": round(width * scale), "height": round(height * scale)}
     display(output, raw=True, metadata={"image/png": size})
 
 
 def _to_png(svg: str) -> str:
-    try:
-        import resvg_py
-    except ImportError as error:
-        raise ImportError("Showing a graph needs `pip install resvg-py`.") from error
     serif = str(Path(USUAL_FONT).with_name("STIXGeneral.ttf"))  # as narrow as Graphviz's Times
-    drawn = resvg_py.svg_to_bytes(
+    drawn = _import("resvg_py", "resvg-py").svg_to_bytes(
         svg,
         background="white",
         zoom=1.5,

@@ -1,22 +1,19 @@
 """Walk the graph that `torch.export` makes of a model, and write a ttnn program for it."""
 
-import copy
 import dataclasses
-import functools
 import inspect
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ditlab.common._kernels import decomposition, schema_of, writes
-from ditlab.tenstorrent._program import Call, Name, Program, Value
+from ditlab.tenstorrent._program import Call, Name, Program, Value, map_tensors, tensors_in
 from ditlab.tenstorrent._rules import RULES, need
 
 # These go to the chip whatever feeds them, be it only a timestep.
@@ -34,38 +31,6 @@ _MOVES = _LOOKUPS | {
 _PLUMBING = re.compile(r"[A-Z]|reshape|permute|to_layout|to_memory|_heads")
 
 
-def map_tensors(change: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
-    """Return a copy of any structure, such as a model's output, with each tensor changed."""
-    inside = functools.partial(map_tensors, change, kind=kind)
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([*map(inside, value)])
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        for key in value:
-            value[key] = inside(value[key])
-    elif _attributes(value):
-        vars(value := copy.copy(value)).update(inside(vars(value)))
-    return value
-
-
-def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
-    """Return the tensors of any structure, in the order in which `map_tensors` meets them."""
-    if isinstance(value, kind):
-        return [value]
-    if not isinstance(value, list | tuple):
-        value = value.values() if isinstance(value, Mapping) else _attributes(value).values()
-    return [tensor for item in value for tensor in tensors_in(item, kind)]
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Return those of a dataclass, or of any object that directly holds a tensor."""
-    found = {} if callable(value) or torch.is_tensor(value) else getattr(value, "__dict__", {})
-    is_data = dataclasses.is_dataclass(value) or any(map(torch.is_tensor, found.values()))
-    return found if is_data or hasattr(value, "layers") else {}  # a cache of transformers
-
-
 def _name(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.")
 
@@ -80,16 +45,24 @@ def _is_made_of_others(op: Any) -> bool:
     return not (_rule(op) or "upsample" in str(op)) and bool(schema_of(op) and decomposition(op))
 
 
+class Outcome(NamedTuple):
+    op: str
+    module: str
+    where: str  # "chip", "host", "folded" or "refused"
+    how: str  # its ttnn ops, or why it is refused
+    node: Node
+
+
 class Lowering:
     """Sends each op of a graph to the host, or through its rule to the chip.
 
     Attributes:
         result: the graph's outputs.
-        report: for each op, its node, its module, where it runs, and its ttnn ops or its refusal.
+        report: what became of each op.
     """
 
     def __init__(self, graph: torch.fx.Graph, tt: Program, given: Iterable[Value]) -> None:
-        self.tt, self.report = tt, list[tuple[Node, str, str, str]]()
+        self.tt, self.report = tt, list[Outcome]()
         nodes = [node for node in graph.nodes if not _name(node).startswith(("_assert", "sym_c"))]
         readers: dict[Node, list[Node]] = {node: [] for node in nodes}
         # What only becomes indices, masks or waves needs all of its digits, so the host keeps it.
@@ -137,17 +110,16 @@ class Lowering:
             need(all(map(_is_static, outs)), "a result that depends on the values")
             need(schema_of(node.target), "no rule")
             if name in _LOOKUPS or not (is_heavy or is_due):
-                result = self._on_host(node, args, kwargs)
+                result, how = self._on_host(node, args, kwargs), ""
                 where = "folded" if tensors_in(result, Value)[0].call.constant else "host"
-                self.report.append((node, tt.module, where, ""))
-                return result
-            result = self._on_chip(node, args, kwargs)
-        except NotImplementedError as error:
-            self.report.append((node, tt.module, "refused", str(error)))
+            else:
+                result, where = self._on_chip(node, args, kwargs), "chip"
+                how = _chief([used.replace("tt.", "ttnn.", 1) for used in tt.used])
+        except NotImplementedError as error:  # go on with stand-ins, to name every such op
+            where, how = "refused", str(error)
             stand_ins = [tt.value(Call("refused"), _sizes(out)) for out in outs]
-            return stand_ins if outs is tt.out else stand_ins[0]  # go on, to name every such op
-        used = _chief([name.replace("tt.", "ttnn.", 1) for name in tt.used])
-        self.report.append((node, tt.module, "chip", used))
+            result = stand_ins if outs is tt.out else stand_ins[0]
+        self.report.append(Outcome(name, tt.module, where, how, node))
         return result
 
     def _on_host(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -158,7 +130,7 @@ class Lowering:
             call = x.to_host().arranged(x.shape)
             return tt.once("{}", call) if call.constant and call.inline else call  # name a weight
 
-        args, kwargs = map_tensors(fetch, _plain((args, kwargs)), Value)
+        args, kwargs = map_tensors(fetch, (args, dict(kwargs)), Value)
         function = re.sub(r"^aten\.(_unsafe_)?view\.default", "aten.reshape", str(node.target))
         prefix = "" if function.startswith("aten.") else "torch.ops."
         call = tt.emit(prefix + function.removesuffix(".default"), *args, **kwargs)
@@ -183,16 +155,12 @@ class Lowering:
             is_test = _name(node) not in ("to", "_to_copy", "type_as", "add")
             need(tt.out.dtype == torch.bool and is_test, f"a result of {tt.out.dtype}")
         need(not is_tensor or tt.out.numel(), "an empty result")
-        result = rule(tt, *_plain(given[:count]))
+        result = rule(tt, *given[:count])
         if isinstance(result, Call):
             result = tt.value(result, tt.out.shape)
         if is_tensor and result.view.dtype != tt.out.dtype:
             result = dataclasses.replace(result, view=result.view.to(tt.out.dtype))
         return result
-
-    def table(self) -> pd.DataFrame:
-        rows = [(_name(node), *facts) for node, *facts in self.report]
-        return pd.DataFrame(rows, columns=["op", "module", "where", "how"])
 
 
 def _chief(names: list[str]) -> str:
@@ -206,13 +174,6 @@ def _is_static(out: Any) -> bool:
 
 def _sizes(out: Any) -> list[int]:
     return [size if isinstance(size, int) else 2 for size in getattr(out, "shape", ())]
-
-
-def _plain(value: Any) -> Any:
-    """Replace torch.fx's frozen lists and dicts."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
 
 
 def lower(exported: Any, tt: Program, inputs: list[Value], weights: Iterable[str] = ()) -> Lowering:
@@ -240,7 +201,7 @@ def lower(exported: Any, tt: Program, inputs: list[Value], weights: Iterable[str
     ops = {node.target for node in exported.graph.nodes if node.op == "call_function"}
     if all(op is operator.getitem or (schema_of(op) and not writes(op)) for op in ops):
         lowering = walk(exported)
-        ops = {node.target for node, _, where, _ in lowering.report if where == "refused"}
+        ops = {op.node.target for op in lowering.report if op.where == "refused"}
         if not any(map(_is_made_of_others, ops)):
             return lowering
     everything = torch.export.default_decompositions().materialize()
@@ -262,9 +223,7 @@ def given(tt: Program, name: str, x: torch.Tensor, on_device: bool = False) -> V
     return tt.on_host(call, x, x.ndim > 1 and x.is_floating_point())
 
 
-def export(
-    function: Callable[..., Any], examples: Iterable[torch.Tensor], model: Any = None
-) -> Any:
+def export(function: Callable, examples: Iterable[torch.Tensor], model: Any = None) -> Any:
     """Export a function of tensors that returns a list of them, with the weights of `model`."""
 
     class Whole(torch.nn.Module):
@@ -297,7 +256,7 @@ class Replay:
 
     def outcomes(self) -> list[tuple[str | None, str]]:
         """Return what each call becomes in ttnn, and "ported" or why it is refused."""
-        found: list[list[Any]] = [[] for _ in self._steps]
+        found: list[list[tuple[str, str]]] = [[] for _ in self._steps]  # where and how
 
         def repeat(*tensors: torch.Tensor) -> list[torch.Tensor]:
             now = dict(zip(self._outside, tensors, strict=True))
@@ -321,12 +280,12 @@ class Replay:
             tt.on_host(Call("weight", constant=True), x) if is_weight else given(tt, "x", x)
             for x, is_weight in self._outside.items()
         ]
-        for node, _, *outcome in lower(export(repeat, examples), tt, inputs).report:
-            found[node.meta.get("custom", {}).get("row", -1)].append(outcome)
-        return [*map(_outcome, found)]
+        for op in lower(export(repeat, examples), tt, inputs).report:
+            found[op.node.meta.get("custom", {}).get("row", -1)].append((op.where, op.how))
+        return [*map(_summary, found)]
 
 
-def _outcome(ops: list[Any]) -> tuple[str | None, str]:
+def _summary(ops: list[tuple[str, str]]) -> tuple[str | None, str]:
     if reasons := [how for where, how in ops if where == "refused"]:
         return None, f"refused: {reasons[0]}"
     used = [name for where, how in ops if how for name in how.split(", ")]

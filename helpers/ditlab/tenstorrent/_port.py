@@ -4,11 +4,10 @@ import copy
 import dataclasses
 import hashlib
 import inspect
-import json
 import linecache
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,14 @@ from diffusers.models.attention_processor import Attention
 
 from ditlab.common._checks import one_of
 from ditlab.tenstorrent import _dit
-from ditlab.tenstorrent._device import InSession, Session, mock_settings, on_device
-from ditlab.tenstorrent._lower import export, given, lower, map_tensors, tensors_in
-from ditlab.tenstorrent._program import Program
-from ditlab.tenstorrent._setup import import_ttnn, run_apart
+from ditlab.tenstorrent._device import InSession, Session, on_device
+from ditlab.tenstorrent._lower import export, given, lower
+from ditlab.tenstorrent._program import Call, Program, Source, Value, map_tensors, tensors_in
+from ditlab.tenstorrent._setup import import_ttnn, run_on_mock
+
+type Precision = tuple[str, str]  # the type of the weights, and the fidelity
+
+_COLUMNS = ["op", "module", "where", "how"]
 
 
 def _without_data(value: Any, kind: Any = torch.Tensor) -> Any:
@@ -36,7 +39,7 @@ def _without_data(value: Any, kind: Any = torch.Tensor) -> Any:
     return map_tensors(empty, value, kind)
 
 
-def _fill(empty: Any, tensors: Any) -> Any:
+def _fill(empty: Any, tensors: Iterable[Any]) -> Any:
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), empty)
 
@@ -52,54 +55,64 @@ def _write(
     model: torch.nn.Module,
     method: Callable[..., Any],
     call: Any,
-    precision: tuple[str, str],
-    resident: tuple[bool, ...] = (),
-) -> tuple[Callable[[Any], str], Any, pd.DataFrame]:
-    """Lower `method(model, *args, **keywords)` for `call`, which is those without data.
+    precision: Precision,
+    resident: Sequence[bool] = (),
+    flat: bool = True,
+) -> tuple[str, Any, pd.DataFrame]:
+    """Lower `method(model, *args, **keywords)`. Return the source, an empty result, and the ops.
 
     `resident` says which inputs are on the device already. If any is, the results stay there.
-    Returns what writes the source given the results' structure; that structure; and the ops.
+    With `flat`, the source returns a list of tensors in place of the model's own structure.
     """
-    title, results = type(model).__name__, []
+    title, results, tt = type(model).__name__, [], Program(*precision)
+    call = _without_data(call)
 
-    def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args, keywords = _fill(call, tensors)
-        result = method(model, *args, **dict(keywords))
-        results.append(map_tensors(lambda _: _NO_DATA, result))
-        return tensors_in(result)
+        results.append(method(model, *args, **dict(keywords)))
+        return tensors_in(results[-1])
 
     device = next((weight.device for weight in model.parameters()), "cpu")
     examples = {f"x{i}": torch.zeros_like(x, device=device) for i, x in enumerate(tensors_in(call))}
     try:
-        exported = export(flat, examples.values(), model)
+        exported = export(function, examples.values(), model)
     except Exception as error:
         said = str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export could not follow this call of {title}: {said}") from error
-    tt, places = Program(*precision), resident or [False] * len(examples)
-    inputs = [
-        given(tt, *named, place) for named, place in zip(examples.items(), places, strict=True)
-    ]
+    places = resident or [False] * len(examples)
+    inputs = [given(tt, *x, place) for x, place in zip(examples.items(), places, strict=True)]
     lowering = lower(exported, tt, inputs, model.state_dict().keys())
-    ops = lowering.table()
+    ops = pd.DataFrame([op[:-1] for op in lowering.report], columns=_COLUMNS)
     if len(refused := ops[ops["where"] == "refused"]):
-        lines = [
-            f"- {op} ({why}), in {', '.join(dict.fromkeys(rows.module.replace('', title)))}"
+        lines = "".join(
+            f"- {op} ({why}), in {', '.join(rows.module.replace('', title).unique())}\n"
             for (op, why), rows in refused.groupby(["op", "how"], sort=False)
-        ]
+        )
         raise ValueError(
-            f"These ops of {title} cannot be lowered to ttnn:\n" + "\n".join(lines) + "\n"
+            f"These ops of {title} cannot be lowered to ttnn:\n{lines}"
             "Change the model, or add to tenstorrent.RULES: see docs/tenstorrent.md."
         )
-    tt.module, outputs = "the results", []
-    for value in lowering.result:
-        output = value.tiles() if any(resident) else value.to_host().arranged(value.shape)
-        is_test = value.on_device and value.view.dtype == torch.bool and not any(resident)
-        outputs.append(tt.emit("{}.bool()", output, inline=True) if is_test else output)
-    shapes: dict[str, Any] = {name: x.shape for name, x in examples.items()}
-    return lambda arrange: tt.source(title, shapes, arrange(outputs)), results[-1], ops
+    tt.module, result = "the results", _without_data(results[-1])
+    outputs = [x.tiles() if any(places) else _fetched(x) for x in lowering.result]
+    returned = outputs if flat else _fill(_as_containers(result), outputs)
+    shapes = {name: x.shape for name, x in examples.items()}
+    return Source(tt).write(title, shapes, returned), result, ops
 
 
-_NO_DATA = torch.empty(0, device="meta")
+def _fetched(x: Value) -> Call:
+    """Return a result on the host. The chip keeps truth values as numbers."""
+    call, is_test = x.to_host().arranged(x.shape), x.on_device and x.view.dtype == torch.bool
+    return x.program.emit("{}.bool()", call, inline=True) if is_test else call
+
+
+def _as_containers(value: Any) -> Any:
+    """Replace each object that source cannot spell, such as a cache, by a tuple of its tensors."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_containers, value))
+    if isinstance(value, dict):
+        items = {key: _as_containers(item) for key, item in value.items()}
+        return type(value)(**items) if dataclasses.is_dataclass(value) else items
+    return value if torch.is_tensor(value) else tuple(tensors_in(value)) or value
 
 
 def _load(source: str) -> dict[str, Any]:
@@ -133,16 +146,12 @@ class Ported(InSession):
     """
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        session: Session,
-        precision: tuple[str, str],
-        sent: dict[Any, Any],
+        self, model: torch.nn.Module, session: Session, precision: Precision, sent: dict[Any, Any]
     ) -> None:
         self._model, self._session, self._precision, self._sent = model, session, precision, sent
         self._programs: dict[bytes, Any] = {}
         self._parts: dict[str, Ported] = {}
-        self.ops = pd.DataFrame(columns=["op", "module", "where", "how"])
+        self.ops = pd.DataFrame(columns=_COLUMNS)
 
     def __repr__(self) -> str:
         return f"<{type(self._model).__name__} in ttnn, with {self._precision[0]} weights>"
@@ -180,11 +189,11 @@ class Ported(InSession):
         with _untraced():
             call, kind = (args, sorted(keywords.items())), torch.Tensor | import_ttnn().Tensor
             call, tensors = _without_data(call, kind), tensors_in(call, kind)
-            resident = tuple(callable(method) or not torch.is_tensor(x) for x in tensors)
+            resident = [callable(method) or not torch.is_tensor(x) for x in tensors]
             if (key := pickle.dumps((method, call, resident))) not in self._programs:
                 function = method if callable(method) else getattr(type(self._model), method)
-                write, result, ops = _write(self._model, function, call, self._precision, resident)
-                program = _load(write(list))
+                source, result, ops = _write(self._model, function, call, self._precision, resident)
+                program = _load(source)
                 session = dataclasses.replace(self._session, put=self._put_once)
                 weights = program["prepare"](session, self._model.state_dict())
                 self._programs[key] = program["run"], weights, result, ops
@@ -194,9 +203,8 @@ class Ported(InSession):
         like = next((x for x in tensors if x.is_floating_point() and x.ndim > 1), torch.empty(0))
         inputs = [x.detach().cpu().float() if x.is_floating_point() else x.cpu() for x in tensors]
         outputs = [x.contiguous() for x in run(self._session, weights, *inputs)]
-        return _fill(
-            result, [x.to(like if x.is_floating_point() else like.device) for x in outputs]
-        )
+        outputs = [x.to(like if x.is_floating_point() else like.device) for x in outputs]
+        return _fill(result, outputs)
 
     def _put_once(self, tensor: torch.Tensor, *dtype: str, **options: bool) -> Any:
         """Share the weights among the programs for inputs of different shapes."""
@@ -220,7 +228,7 @@ def _check_weights(model: torch.nn.Module) -> None:
         raise ValueError("This model is on the meta device. Load its weights, with no offloading.")
 
 
-def _precision(weights: Any, fidelity: str) -> tuple[str, str]:
+def _precision(weights: Any, fidelity: str) -> Precision:
     if fidelity not in (known := ("LoFi", "HiFi2", "HiFi3", "HiFi4")):
         raise ValueError(f"fidelity must be one of {known}, not {fidelity!r}.")
     return one_of("weights", getattr(weights, "name", weights), ("bfloat16", "bfloat8_b")), fidelity
@@ -254,24 +262,6 @@ def to_ttnn(
     return Ported(_float32_copy(model), session, precision, {})
 
 
-def _source(
-    model: torch.nn.Module, inputs: Any, keywords: Any, precision: tuple[str, str], flat: bool
-) -> str:
-    call = _without_data((inputs, sorted(keywords.items())))
-    write, result, _ = _write(_float32_copy(model), type(model).__call__, call, precision)
-    return write(list if flat else lambda outputs: _fill(_as_containers(result), outputs))
-
-
-def _as_containers(value: Any) -> Any:
-    """Replace each object that source cannot spell, such as a cache, by a tuple of its tensors."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_as_containers, value))
-    if isinstance(value, dict):
-        items = {key: _as_containers(item) for key, item in value.items()}
-        return type(value)(**items) if dataclasses.is_dataclass(value) else items
-    return value if torch.is_tensor(value) else tuple(tensors_in(value)) or value
-
-
 def codegen(
     model: torch.nn.Module,
     /,
@@ -285,7 +275,8 @@ def codegen(
     It defines `forward(session, weights, *inputs)`, where `weights` is the model's state_dict().
     """
     _check_weights(model)
-    return _source(model, inputs, keywords, _precision(weights, fidelity), flat=False)
+    call, precision = (inputs, sorted(keywords.items())), _precision(weights, fidelity)
+    return _write(_float32_copy(model), type(model).__call__, call, precision, flat=False)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -323,25 +314,21 @@ def check_fit(
     Args:
         card: "p150", a Blackhole, or "n150", a Wormhole.
     """
-    card, precision = one_of("card", card, ("p150", "n150")), _precision(weights, "HiFi2")
-    source = _source(model, inputs, keywords, precision, flat=True)
-    job = (
-        source,
-        _without_data((dict(model.state_dict()), tensors_in((inputs, sorted(keywords.items()))))),
-    )
+    card, call = one_of("card", card, ("p150", "n150")), (inputs, sorted(keywords.items()))
+    precision = _precision(weights, "HiFi2")
+    source, *_ = _write(_float32_copy(model), type(model).__call__, call, precision)
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "job")).write_bytes(pickle.dumps(job))
-        code = f"from {__name__} import _measure; _measure({str(file)!r})"
-        ttnn = Path(import_ttnn().__file__).parent
-        if said := run_apart(code, mock_settings(card, ttnn, Path(folder)), ttnn.parent):
-            raise OSError(f"ttnn's mock {card} did not run. It said:\n{said}")
-        return Fit(**json.loads(file.read_text()))
+        empty = _without_data((dict(model.state_dict()), tensors_in(call)))
+        (file := Path(folder, "job")).write_bytes(pickle.dumps((source, empty)))
+        run_on_mock(card, f"from {__name__} import _measure; _measure({str(file)!r})")
+        return pickle.loads(file.read_bytes())
 
 
 def _measure(file: str) -> None:
+    """Run the job in this file on the mock device, and replace it with its `Fit`."""
     source, empty = pickle.loads(Path(file).read_bytes())
     weights, inputs = map_tensors(lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape), empty)
-    program, found = _load(source), dict[str, Any](refusal="")
+    program, refusal, peak_l1 = _load(source), "", 0
     with on_device("mock device") as session:
         tt = session.ops
 
@@ -355,10 +342,10 @@ def _measure(file: str) -> None:
             tt.graph.begin_graph_capture(tt.graph.RunMode.NORMAL)  # which really allocates
             program["run"](session, prepared, *inputs)
             graph = tt.graph.end_graph_capture()
-            found["peak_l1"] = tt.graph.extract_resource_usage_per_core(graph).peak_total
+            peak_l1 = tt.graph.extract_resource_usage_per_core(graph).peak_total
         except RuntimeError as error:
-            found["refusal"] = str(error).partition("backtrace")[0].strip()
+            refusal = str(error).partition("backtrace")[0].strip()
         dram = tt.get_memory_view(session.device, tt.BufferType.DRAM)
-        found["dram"] = dram.num_banks * dram.total_bytes_allocated_per_bank
-        found["dram_size"] = dram.num_banks * dram.total_bytes_per_bank
-        Path(file).write_text(json.dumps(found))
+        used, size = dram.total_bytes_allocated_per_bank, dram.total_bytes_per_bank
+        fit = Fit(refusal, dram.num_banks * used, dram.num_banks * size, peak_l1)
+        Path(file).write_bytes(pickle.dumps(fit))

@@ -1,20 +1,24 @@
 """A ttnn program in the making: its calls, its tensors, and its Python source."""
 
 import base64
+import copy
 import dataclasses
+import functools
 import itertools
 import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch.fx.node import map_aggregate
 
 type Shape = Sequence[int]
 
+_LIBRARIES = ("diffusers.", "transformers.")  # whose classes of results the source can import
 _SOURCE = '''"""{title}, in ttnn ops. It is for inputs of the shapes in `run`."""
 
 {imports}
@@ -43,12 +47,44 @@ def forward(session, weights, *inputs, **keywords):
     given = []
     torch.fx.node.map_aggregate((inputs, sorted(keywords.items())), given.append)
     return run(session, prepare(session, weights), *filter(torch.is_tensor, given))
-'''
+{footer}'''
 _CONSTANTS = """
 
 # The model's tensors that are not in its state_dict()
 constants = safetensors.torch.load(base64.b85decode({!r}))
 """
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """Return a copy of any structure, such as a model's output, with each tensor changed."""
+    inside = functools.partial(map_tensors, change, kind=kind)
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([*map(inside, value)])
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key in value:
+            value[key] = inside(value[key])
+    elif _attributes(value):
+        vars(value := copy.copy(value)).update(inside(vars(value)))
+    return value
+
+
+def tensors_in(value: Any, kind: Any = torch.Tensor) -> list[Any]:
+    """Return the tensors of any structure, in the order in which `map_tensors` meets them."""
+    if isinstance(value, kind):
+        return [value]
+    if not isinstance(value, list | tuple):
+        value = value.values() if isinstance(value, Mapping) else _attributes(value).values()
+    return [tensor for item in value for tensor in tensors_in(item, kind)]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return those of a dataclass, or of any object that directly holds a tensor."""
+    found = {} if callable(value) or torch.is_tensor(value) else getattr(value, "__dict__", {})
+    is_data = dataclasses.is_dataclass(value) or any(map(torch.is_tensor, found.values()))
+    return found if is_data or hasattr(value, "layers") else {}  # a cache of transformers
 
 
 @dataclasses.dataclass(eq=False)
@@ -144,9 +180,8 @@ class Frame:
                 groups.append([])
             groups[-1].append(dim)
             size *= lead.shape[dim]
-        if [math.prod(lead.shape[d] for d in g) for g in groups] == [
-            n for n in lead.stored if n > 1
-        ]:
+        sizes = [math.prod(lead.shape[dim] for dim in group) for group in groups]
+        if sizes == [size for size in lead.stored if size > 1]:  # so it need not even be reshaped
             groups = [groups.pop(0) if size > 1 else [] for size in lead.stored]
         self.groups: list[list[int]] = [list[int]()] * (2 - len(groups)) + groups
 
@@ -182,12 +217,9 @@ class Name:
 
     def __call__(self, *args: Any, **options: Any) -> Call:
         self._program.used.append(self._text)
-        args, given = torch.fx.node.map_aggregate(
-            (args, options), lambda x: x.tiles() if isinstance(x, Value) else x
-        )
-        return self._program.emit(
-            self._text, *args, inline=not any(_calls_in([args, given])), **given
-        )
+        args, given = map_aggregate((args, options), lambda x: x.tiles() if type(x) is Value else x)
+        is_setting = not tensors_in([args, given], Call)  # such as a config, which needs no line
+        return self._program.emit(self._text, *args, inline=is_setting, **given)
 
     def __repr__(self) -> str:
         return self._text
@@ -202,7 +234,7 @@ class Program:
             Name(self, name) for name in ("arithmetic", "exact", "grid", "cores", "session.device")
         )
         self.constants: dict[str, torch.Tensor] = {}
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []
         self._made: dict[Any, Call] = {}
         # Of the op that is being lowered: its module, its result, and the ttnn names in its rule.
         self.module, self.used = "", list[str]()
@@ -213,8 +245,8 @@ class Program:
 
     def emit(self, function: str, /, *args: Any, inline: bool = False, **options: Any) -> Call:
         is_constant = not function.startswith(("tt.", "get")) or inline
-        is_constant &= all(call.constant for call in _calls_in([args, options]))
-        self._calls.append(call := Call(function, args, options, self.module, is_constant, inline))
+        is_constant &= all(call.constant for call in tensors_in([args, options], Call))
+        self.calls.append(call := Call(function, args, options, self.module, is_constant, inline))
         return call
 
     def once(self, function: str, *args: Any, **options: Any) -> Call:
@@ -237,80 +269,72 @@ class Program:
         call = self.once(expression, *args, inline=True)
         return self.on_host(call, torch.empty(tuple(shape), device="meta"))
 
-    def source(self, title: str, inputs: dict[str, Shape], result: Any) -> str:
-        """Return the program as Python, without the calls that `result` does not need."""
-        last_use = dict.fromkeys(_calls_in(result), len(self._calls))
-        for number, call in reversed([*enumerate(self._calls)]):
-            for needed in _calls_in([call.args, call.options]) if call in last_use else ():
+
+class Source:
+    """Writes a program as Python, without the calls that its result does not need."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.names, self.counts = program, dict[Call, str](), Counter[str]()
+        self.imports, self.constants = {"torch"}, dict[str, torch.Tensor]()
+
+    def write(self, title: str, inputs: Mapping[str, Shape], result: Any) -> str:
+        calls = self.program.calls
+        last_use = dict.fromkeys(tensors_in(result, Call), len(calls))
+        for number, call in reversed([*enumerate(calls)]):
+            for needed in tensors_in([call.args, call.options], Call) if call in last_use else ():
                 at = last_use[call] if call.inline else number
                 last_use[needed] = max(at, last_use.get(needed, 0))
-        writer, prepare, run, module = _Writer(), [], list[str](), None
+        prepare, run, module = [], list[str](), None
         ends, dead = dict[int, list[str]](), list[str]()  # names, by the line that last reads them
-        for number, call in enumerate(self._calls):
+        for number, call in enumerate(calls):
             if call not in last_use or call.inline:
                 continue
-            line = writer.assignment(call)
+            line = self.assignment(call)
             if call.constant:
                 prepare.append(line)
                 continue
             if dead and (call.module != module or len(dead) > 3):  # which frees the chip's memory
-                run, dead = [*run, f"del {', '.join(dead)}"], []
+                run.append(f"del {', '.join(dead)}")
+                dead = []
             run += [line] if call.module == module else ["", f"# {call.module or title}", line]
             module = call.module
-            ends.setdefault(last_use[call], []).append(writer.names[call])
+            ends.setdefault(last_use[call], []).append(self.names[call])
             dead += ends.pop(number, [])
-        returned = writer.literal(result)
-        constants = {
-            name: self.constants[name].detach().clone().contiguous() for name in writer.constants
-        }
-        imports = writer.imports | ({"base64", "safetensors.torch"} if constants else set())
+        returned, footer = self.literal(result), ""
+        if self.constants:
+            self.imports |= {"base64", "safetensors.torch"}
+            footer = _CONSTANTS.format(base64.b85encode(safetensors.torch.save(self.constants)))
         return _SOURCE.format(
             title=title,
-            imports="\n".join(f"import {name}" for name in sorted(imports)),
+            imports="\n".join(f"import {name}" for name in sorted(self.imports)),
             names=", ".join(inputs),
             shapes=", ".join(f"{name}: {tuple(shape)}" for name, shape in inputs.items()),
-            fidelity=self.fidelity,
+            fidelity=self.program.fidelity,
             result=returned,
             prepare="\n".join(f"    {line}" for line in prepare),
             run="\n".join(f"    {line}".rstrip() for line in run),
-        ) + _CONSTANTS.format(base64.b85encode(safetensors.torch.save(constants))) * bool(constants)
-
-
-def _calls_in(value: Any) -> Iterator[Call]:
-    if isinstance(value, Call):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _calls_in(item)
-
-
-class _Writer:
-    """Names the calls' results, and writes values as Python."""
-
-    def __init__(self) -> None:
-        self.names: dict[Call, str] = {}
-        self.counts: Counter[str] = Counter()
-        self.imports, self.constants = {"torch"}, set[str]()
+            footer=footer,
+        )
 
     def assignment(self, call: Call) -> str:
+        """Name a call's result for the weight that it comes from, or else for its op."""
         text = self.expression(call)
         weight = re.search(r"weights\['([^']*)'\]", text) if call.constant else None
-        words = re.findall(r"[a-z]\w*", call.function.removeprefix("aten.").removeprefix("tt."))
-        stem = (
-            weight[1] if weight else words[call.function.count("tt.transformer")] if words else "x"
-        )
+        op = re.search(r"[a-z]\w*", re.sub(r"^(aten|tt\.transformer|tt)\.", "", call.function))
+        stem = weight[1] if weight else op[0] if op else "x"
         self.counts[stem] += 1
         name = stem if weight and self.counts[stem] == 1 else f"{stem}_{self.counts[stem]}"
         self.names[call] = name = f"w[{name!r}]" if call.constant else name
         if call.options.get("return_weights_and_bias"):  # laid out for this input, on the device
             kept = call.options["weight_tensor"], call.options["bias_tensor"]
-            name += f", ({', '.join(map(self.literal, kept))})"
+            name += f", {self.literal(kept)}"
         return f"{name} = {text}"
 
     def expression(self, call: Call) -> str:
-        args = [self.literal(arg) for arg in call.args]
         if call.function == "constants[{}]":
-            self.constants.add(call.args[0])
+            (name,) = call.args
+            self.constants[name] = self.program.constants[name].detach().clone().contiguous()
+        args = [self.literal(arg) for arg in call.args]
         if "{}" in call.function:
             return call.function.format(*args)
         args += [f"{name}={self.literal(value)}" for name, value in call.options.items()]
@@ -320,13 +344,10 @@ class _Writer:
         match value:
             case Call():
                 return self.expression(value) if value.inline else self.names[value]
-            case list() | tuple():
-                items = ", ".join(map(self.literal, value))
-                return (
-                    f"[{items}]"
-                    if isinstance(value, list)
-                    else f"({items}{',' * (len(value) == 1)})"
-                )
+            case list():
+                return f"[{', '.join(map(self.literal, value))}]"
+            case tuple():
+                return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
             case dict():
                 items = ", ".join(f"{key!r}: {self.literal(item)}" for key, item in value.items())
                 kind = type(value)
@@ -337,6 +358,3 @@ class _Writer:
             case float() if not math.isfinite(value):
                 return f"float('{value}')"
         return "'cpu'" if isinstance(value, torch.device) else repr(value)
-
-
-_LIBRARIES = ("diffusers.", "transformers.")  # whose classes of results the source can import

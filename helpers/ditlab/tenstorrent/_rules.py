@@ -5,10 +5,10 @@ it does not take must have its default. It raises NotImplementedError for values
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ def _reorder(name: str, tt: Program, x: Value, *args: Any) -> Value:
     return dataclasses.replace(x, view=getattr(torch.ops.aten, name)(x.view, *args))
 
 
-RULES |= {name: functools.partial(_reorder, name) for name in ("permute", "transpose", "t")}
+RULES |= {name: partial(_reorder, name) for name in ("permute", "transpose", "t")}
 
 
 @rule("slice")
@@ -80,18 +80,16 @@ def cut(tt: Program, x: Value, dim: int, start: int | None, end: int | None, ste
     kept = range(x.shape[dim])[start:end:step]
     if len(kept) == x.shape[dim]:
         return x
-    if (
-        _is_linear(x)
-        and (dim, x.shape[-1]) == (len(x.shape) - 1, x.stored[-1])
-        and x.view.is_contiguous()
-    ):
+    cuts_columns = dim == len(x.shape) - 1 and x.shape[-1] == x.stored[-1]
+    if _is_linear(x) and cuts_columns and x.view.is_contiguous():
         # Some outputs of a linear layer are a smaller layer, which saves the op that cuts them out.
         inputs, *pair = x.call.operands
         part = f"{{}}[{kept.start}:{kept.stop}:{step}]"
         pair = [v and tt.host(part, (len(kept), *v.shape[1:]), v) for v in pair]
         return linear(tt, inputs, *pair).reshape(*x.shape[:-1], -1)
     frame, shape = Frame(x, x.shape, lambda d: d == dim), [*x.shape]
-    starts, ends, steps = map(list, zip(*[(0, n, 1) for n in frame.sizes(x.shape)], strict=True))
+    ends = [*frame.sizes(x.shape)]
+    starts, steps = [0] * len(ends), [1] * len(ends)
     axis, shape[dim] = frame.axis(dim), len(kept)
     starts[axis], ends[axis], steps[axis] = kept.start, kept.stop, step
     return frame.give(tt, tt.slice(frame.take(x), starts, ends, steps), shape)
@@ -180,35 +178,27 @@ def each(name: str, tt: Program, *operands: Any, **options: Any) -> Value:
     return result
 
 
-def _unary(name: str) -> Rule:
-    return lambda tt, x: each(name, tt, x)
+# ttnn's op has the name of torch's, and takes the same arguments.
+_SAME = """
+    abs cos erf exp log neg reciprocal rsqrt sigmoid silu sin sqrt square tanh hardswish hardsigmoid
+    leaky_relu eq ne lt le gt ge minimum maximum
+"""
+RULES |= {name: partial(each, name) for name in _SAME.split()}
+RULES |= {"min.other": partial(each, "minimum"), "max.other": partial(each, "maximum")}
+RULES["sub"] = lambda tt, x, y: each("subtract", tt, x, y)
+RULES["rsub"] = lambda tt, x, y: each("add", tt, each("neg", tt, x), y)
 
 
-def _binary(name: str) -> Rule:
-    return lambda tt, x, y: each(name, tt, x, y)
+@rule("pow.Tensor_Scalar")
+def power(tt: Program, x: Value, exponent: float) -> Value:
+    return each("square", tt, x) if exponent == 2 else each("pow", tt, x, exponent)
 
 
-for _name in "abs cos erf exp log neg reciprocal rsqrt sigmoid silu sin sqrt square tanh".split():  # noqa: SIM905
-    RULES[_name] = _unary(_name)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum"):
-    RULES[_name] = _binary(_name)
-RULES |= {
-    "min.other": _binary("minimum"),
-    "max.other": _binary("maximum"),
-    "hardswish": _unary("hardswish"),
-    "hardsigmoid": _unary("hardsigmoid"),
-    "leaky_relu": lambda tt, x, slope: each("leaky_relu", tt, x, slope),
-    "pow.Tensor_Scalar": lambda tt, x, n: (
-        each("square", tt, x) if n == 2 else each("pow", tt, x, n)
-    ),
-    "sub": lambda tt, x, y: each("subtract", tt, x, y),
-    "rsub": lambda tt, x, y: each("add", tt, each("neg", tt, x), y),
-    "div": lambda tt, x, y: (
-        each("divide", tt, x, y)
-        if isinstance(y, Value)
-        else multiply(tt, x, 1 / y if y else math.inf)
-    ),
-}
+@rule("div")
+def divide(tt: Program, x: Value, y: Value | float) -> Value:
+    if isinstance(y, Value):
+        return each("divide", tt, x, y)
+    return multiply(tt, x, 1 / y if y else math.inf)
 
 
 @rule("mul")
@@ -281,23 +271,20 @@ def gelu(tt: Program, x: Value, approximate: str) -> Value:
 # Reductions and norms
 
 
-def _reduce(name: str, tt: Program, x: Value, dims: Any = None, *_: bool) -> Value:
+def _reduce(name: str, tt: Program, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
     dims = {dim % len(x.shape) for dim in dims or range(len(x.shape))}
     frame = Frame(x, x.shape, lambda dim: [dim in dims])
     call = frame.take(x)
     for axis in sorted({frame.axis(dim) for dim in dims if x.shape[dim] > 1}):
         call = getattr(tt, name)(call, dim=axis, keepdim=True)
-    return frame.give(tt, call, [1 if dim in dims else n for dim, n in enumerate(x.shape)])
+    kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return frame.give(tt, call, kept).reshape(*tt.out.shape)
 
 
-def _reduction(name: str) -> Rule:
-    return lambda tt, x, dims, keepdim: _reduce(name, tt, x, dims).reshape(*tt.out.shape)
-
-
-RULES |= {"mean.dim": _reduction("mean"), "sum.dim_IntList": _reduction("sum")}
-RULES |= {"amax": _reduction("max"), "amin": _reduction("min")}
-RULES["mean.default"] = lambda tt, x: _reduce("mean", tt, x).reshape()
-RULES["sum.default"] = lambda tt, x: _reduce("sum", tt, x).reshape()
+RULES |= {"mean.dim": partial(_reduce, "mean"), "sum.dim_IntList": partial(_reduce, "sum")}
+RULES |= {"amax": partial(_reduce, "max"), "amin": partial(_reduce, "min")}
+RULES["mean.default"] = lambda tt, x: _reduce("mean", tt, x)
+RULES["sum.default"] = lambda tt, x: _reduce("sum", tt, x)
 
 
 def _rows(x: Value, width: int) -> tuple[int, ...]:
@@ -329,7 +316,7 @@ RULES["_softmax"] = lambda tt, x, dim, half_to_float: softmax(tt, x, dim)
 @rule("layer_norm")
 def layer_norm(
     tt: Program, x: Value, over: Shape, weight: Any, bias: Any, eps: float, _: Any
-) -> Any:
+) -> Value:
     width = math.prod(over)
     affine = {k: v.tiles((1, width)) for k, v in {"weight": weight, "bias": bias}.items() if v}
     return _by_rows(tt, tt.layer_norm, x, width, epsilon=eps, **affine)
@@ -345,7 +332,7 @@ def rms_norm(tt: Program, x: Value, over: Shape, weight: Any, eps: float | None)
 @rule("group_norm")
 def group_norm(
     tt: Program, x: Value, groups: int, weight: Any, bias: Any, eps: float, _: Any
-) -> Any:
+) -> Value:
     """`ttnn.group_norm` wants masks and a grid to suit each shape. This works for any."""
     count, channels, *pixels = x.shape
     size, blocks = channels // groups, "torch.block_diag(*[torch.full({}, 1 / {})] * {})"
@@ -356,9 +343,8 @@ def group_norm(
         means = tt.mean(values, dim=-2, keepdim=True)
         return tt.matmul(means, average, compute_kernel_config=tt.exact)
 
-    rows = _reorder("movedim", tt, x, 1, -1).tiles(
-        stored := (count, 1, math.prod(pixels), channels)
-    )
+    stored = count, 1, math.prod(pixels), channels
+    rows = _reorder("movedim", tt, x, 1, -1).tiles(stored)
     centred = tt.subtract(rows, group_mean(rows))
     factor = tt.rsqrt(tt.add(group_mean(tt.square(centred)), eps))
     factor = tt.multiply(factor, weight.tiles((1, channels))) if weight else factor
@@ -370,7 +356,7 @@ def group_norm(
 @rule("batch_norm")
 def batch_norm(
     tt: Program, x: Value, weight: Any, bias: Any, mean: Any, var: Any, *more: Any
-) -> Any:
+) -> Value:
     training, _, eps, _ = more
     need(not training, "the batch's own statistics")
     need(all(v.call.constant for v in (weight, bias, mean, var) if v), "weights that are computed")
@@ -442,9 +428,8 @@ def attention(
             program_config=attention_config(tt, tt.cores, keys, size),
             compute_kernel_config=tt.arithmetic,
         )
-        joined = tt.value(
-            tt.transformer.concatenate_heads(heads), (batch[0], tokens, batch[1] * size)
-        )
+        stored = batch[0], tokens, batch[1] * size
+        joined = tt.value(tt.transformer.concatenate_heads(heads), stored)
         return joined.reshape(batch[0], tokens, batch[1], size).permute(0, 2, 1, 3)
     scores = multiply(tt, _product(tt, q, _reorder("transpose", tt, k, -1, -2)), scale)
     if causal:
@@ -486,8 +471,8 @@ def _pixels(x: Value) -> Call:
     return x.permute(0, 2, 3, 1).tiles((1, 1, x.view.numel() // x.shape[1], x.shape[1]))
 
 
-def _picture(tt: Program, call: Call, shape: Shape) -> Value:
-    count, channels, height, width = shape
+def _picture(tt: Program, call: Call) -> Value:
+    count, channels, height, width = tt.out.shape
     rows = tt.value(call, (1, 1, count * height * width, channels))
     return rows.reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
@@ -514,6 +499,8 @@ def conv2d(tt: Program, x: Value, weight: Value, bias: Any, *geometry: Any) -> V
         result = linear(tt, patches, weight.reshape(outputs, -1), bias)
         return result.reshape(count, rows, columns, outputs).permute(0, 3, 1, 2)
     bias = bias or tt.host("torch.zeros({})", (outputs,), outputs)
+    # In L1, the small tables that a convolution needs would pile up with each new shape.
+    config = tt.Conv2dConfig(weights_dtype=getattr(tt, tt.weights), config_tensors_in_dram=True)
     call = tt.conv2d(
         input_tensor=_pixels(x),
         # ttnn lays these out to suit the input, so each convolution keeps a pair of its own.
@@ -530,35 +517,24 @@ def conv2d(tt: Program, x: Value, weight: Value, bias: Any, *geometry: Any) -> V
         padding=_pair(padding),
         dilation=_pair(dilation),
         groups=groups,
-        # In L1, the small tables that a convolution needs would pile up with each new shape.
-        conv_config=tt.Conv2dConfig(
-            weights_dtype=getattr(tt, tt.weights), config_tensors_in_dram=True
-        ),
+        conv_config=config,
         compute_config=tt.arithmetic,
         return_weights_and_bias=True,
     )
-    return _picture(tt, call, tt.out.shape)
+    return _picture(tt, call)
 
 
-def _pool(
-    tt: Program, op: Any, x: Value, kernel: Shape, stride: Shape, padding: Shape, **more: Any
-) -> Value:
+def _pool(name: str, tt: Program, x: Value, kernel: Shape, stride: Shape, padding: Shape) -> Value:
     rows = tt.to_layout(_pixels(x), tt.ROW_MAJOR_LAYOUT)
     count, channels, height, width = x.shape
     window = _pair(kernel), _pair(stride or kernel), _pair(padding)
-    pooled = op(rows, count, height, width, channels, *window, **more)
+    options = {"dilation": (1, 1)} if name == "max_pool2d" else {}
+    pooled = getattr(tt, name)(rows, count, height, width, channels, *window, **options)
     in_dram = tt.to_memory_config(pooled, tt.DRAM_MEMORY_CONFIG)  # it comes spread over the cores
-    return _picture(tt, tt.to_layout(in_dram, tt.TILE_LAYOUT), tt.out.shape)
+    return _picture(tt, tt.to_layout(in_dram, tt.TILE_LAYOUT))
 
 
-@rule("max_pool2d")
-def max_pool2d(tt: Program, x: Value, kernel: Shape, stride: Shape, padding: Shape) -> Value:
-    return _pool(tt, tt.max_pool2d, x, kernel, stride, padding, dilation=(1, 1))
-
-
-@rule("avg_pool2d")
-def avg_pool2d(tt: Program, x: Value, kernel: Shape, stride: Shape, padding: Shape) -> Value:
-    return _pool(tt, tt.avg_pool2d, x, kernel, stride, padding)
+RULES |= {name: partial(_pool, name) for name in ("max_pool2d", "avg_pool2d")}
 
 
 @rule("adaptive_avg_pool2d _adaptive_avg_pool2d")
@@ -567,7 +543,7 @@ def adaptive_avg_pool2d(tt: Program, x: Value, size: Shape) -> Value:
         return _reduce("mean", tt, x, (-2, -1))
     window, left = zip(*map(divmod, x.shape[-2:], size), strict=True)
     need(not any(left), "windows of unequal sizes")
-    return avg_pool2d(tt, x, window, window, (0, 0))
+    return _pool("avg_pool2d", tt, x, window, window, (0, 0))
 
 
 @rule("upsample_nearest2d")
@@ -576,8 +552,7 @@ def upsample(tt: Program, x: Value, size: Any, *scales: Any) -> Value:
     zoom, left = zip(*map(divmod, tt.out.shape[2:], (height, width)), strict=True)
     scales = (*scales[0],) if isinstance(scales[0], list) else scales
     need(not any(left) and not any(scale % 1 for scale in scales if scale), "a fractional scale")
-    rows = tt.reshape(
-        tt.to_layout(_pixels(x), tt.ROW_MAJOR_LAYOUT), (count, height, width, channels)
-    )
-    larger = tt.reshape(tt.upsample(rows, zoom), (1, 1, tt.out.numel() // channels, channels))
-    return _picture(tt, tt.to_layout(larger, tt.TILE_LAYOUT), tt.out.shape)
+    rows = tt.to_layout(_pixels(x), tt.ROW_MAJOR_LAYOUT)
+    larger = tt.upsample(tt.reshape(rows, (count, height, width, channels)), zoom)
+    rows = tt.reshape(larger, (1, 1, tt.out.numel() // channels, channels))
+    return _picture(tt, tt.to_layout(rows, tt.TILE_LAYOUT))

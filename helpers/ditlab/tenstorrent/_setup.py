@@ -1,8 +1,9 @@
-"""Import the right ttnn, check its compiler, and install and check Tenstorrent's simulator."""
+"""Import the right ttnn, check its compiler, and set up Tenstorrent's simulator or a mock card."""
 
 import hashlib
 import http.client
 import importlib
+import io
 import json
 import os
 import platform
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +20,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ditlab.common._files import atomic, cache_path, locked
+from ditlab.common._files import atomic, cache_path, data_path, locked
 
 DRIVER = Path("/dev/tenstorrent")
 COMPILER = "compiler/bin/riscv-tt-elf-g++"  # within SFPI's folder
@@ -107,14 +109,18 @@ def import_ttnn() -> Any:
     return sys.modules["ttnn"]
 
 
+def _ttnn_folder() -> Path:
+    return Path(import_ttnn().__file__).parent
+
+
 def _sfpi_release(ttnn: Path) -> dict[str, str]:
     """Return what a ttnn wheel says of the SFPI release that it wants, such as its `version`."""
     text = (ttnn / "tt_metal" / "sfpi-version").read_text(encoding="utf-8")
     return dict(re.findall(r"^sfpi_(\w+)='(.*)'$", text, re.MULTILINE))
 
 
-def _compiler_version(ttnn: Path, way_out: str) -> str:
-    root = Path(os.environ.get("TT_METAL_RUNTIME_ROOT") or ttnn)
+def _compiler_version(way_out: str) -> str:
+    root = Path(os.environ.get("TT_METAL_RUNTIME_ROOT") or _ttnn_folder())
     places = [root / "runtime" / "sfpi", _SYSTEM_SFPI]  # in ttnn's order
     for compiler in (place / COMPILER for place in places):
         if compiler.is_file():
@@ -126,11 +132,11 @@ def _compiler_version(ttnn: Path, way_out: str) -> str:
     )
 
 
-def check_compiler(ttnn: Path) -> None:
-    """Raise OSError unless the SFPI is the release that the ttnn in this folder was built for."""
-    wanted = _sfpi_release(ttnn)["version"]
+def check_compiler() -> None:
+    """Raise OSError unless the SFPI is the release that ttnn was built for."""
+    wanted = _sfpi_release(_ttnn_folder())["version"]
     way_out = f"Install SFPI {wanted}, from {_RELEASES}/sfpi/releases."
-    if wanted not in re.findall(r"\d+(?:\.\d+)+", found := _compiler_version(ttnn, way_out)):
+    if wanted not in re.findall(r"\d+(?:\.\d+)+", found := _compiler_version(way_out)):
         raise OSError(f"This ttnn needs SFPI {wanted}, and found {found}. {way_out}")
 
 
@@ -144,7 +150,7 @@ def simulator_settings(library: Path) -> dict[str, str]:
         raise OSError(f"TT_METAL_SIMULATOR names {library}, which is not a file. {_WAY_OUT}")
     if not library.with_name(_DESCRIPTOR).is_file():
         raise OSError(f"ttnn needs a {_DESCRIPTOR} beside {library}. {_WAY_OUT}")
-    ttnn, suited = Path(import_ttnn().__file__).parent, library.parent / _TTNN
+    ttnn, suited = _ttnn_folder(), library.parent / _TTNN
     if suited.is_dir() and not suited.samefile(ttnn):
         raise OSError(
             "Another ttnn was imported before TT_METAL_SIMULATOR was set. Restart Python or the "
@@ -161,27 +167,47 @@ def simulator_settings(library: Path) -> dict[str, str]:
     settings["TT_METAL_SIMULATOR"] = str(library)
     wheels = metadata.distributions(name="ttnn", path=[str(ttnn.parent)])
     version = next((wheel.version for wheel in wheels), "of unknown version")
-    found = f"ttnn {version} with {_compiler_version(ttnn, _WAY_OUT)}"
+    found = f"ttnn {version} with {_compiler_version(_WAY_OUT)}"
     digest = hashlib.sha256(library.read_bytes() + f"{found} {ttnn} {settings}".encode())
     if not (passed := cache_path(f"ttnn/passed/{digest.hexdigest()[:16]}")).exists():
-        if said := run_apart(_TRIAL, settings, ttnn.parent):
-            raise OSError(
-                f"This simulator does not work with {found}. {_WAY_OUT} A trial said:\n{said}"
-            )
+        _run_apart(_TRIAL, settings, f"This simulator does not work with {found}. {_WAY_OUT}")
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()
     return settings
 
 
-def run_apart(code: str, settings: dict[str, str], packages: Path) -> str:
-    """Run code in another process, with the ttnn in `packages`. If it fails, return its errors."""
-    path = os.pathsep.join([str(packages), *filter(None, sys.path)])
+def run_on_mock(card: str, code: str) -> None:
+    """Run code in another process, whose ttnn opens a mock of this card.
+
+    ttnn builds each op's kernels even there, so it gets a stand-in compiler that makes empty ones.
+    """
+    with tempfile.TemporaryDirectory() as root:
+        (compiler := Path(root, "runtime/sfpi", COMPILER)).parent.mkdir(parents=True)
+        shutil.copyfile(data_path("tenstorrent/stand_in_compiler.sh"), compiler)
+        compiler.chmod(0o755)
+        for name in ("tt_metal", "ttnn", "runtime/hw"):
+            Path(root, name).symlink_to(_ttnn_folder() / name)
+        settings = {
+            "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(data_path(f"tenstorrent/{card}.yaml")),
+            "TT_METAL_RUNTIME_ROOT": root,
+            "TT_METAL_CACHE": f"{root}/cache",
+            "TT_METAL_LOGS_PATH": root,
+            "TT_METAL_SLOW_DISPATCH_MODE": "1",
+            "TT_METAL_INSPECTOR_RPC": "0",
+        }
+        _run_apart(code, settings, f"ttnn's mock {card} did not run.")
+
+
+def _run_apart(code: str, settings: dict[str, str], failure: str) -> None:
+    """Run code in another process, with this one's ttnn, or raise OSError with what it said."""
+    path = os.pathsep.join([str(_ttnn_folder().parent), *filter(None, sys.path)])
     env = {name: value for name, value in os.environ.items() if name != "TT_METAL_SIMULATOR"}
     env |= settings | {"PYTHONPATH": path, "TT_LOGGER_LEVEL": "error"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    lines = [*(done.stdout + done.stderr).splitlines(), f"It ended with status {done.returncode}."]
-    errors = [line for line in lines if re.search("error|fatal", line, re.IGNORECASE)]
-    return "\n".join(errors[:3] or lines[-3:]) if done.returncode else ""
+    if done.returncode:
+        lines = [*(done.stdout + done.stderr).splitlines(), f"Its status was {done.returncode}."]
+        errors = [line for line in lines if re.search("error|fatal", line, re.IGNORECASE)]
+        raise OSError(f"{failure} A trial said:\n" + "\n".join(errors[:3] or lines[-3:]))
 
 
 def simulator_path() -> Path:
@@ -199,20 +225,18 @@ def install_simulator() -> Path:
     if not all((home / part).is_file() and (home / part).stat().st_size for part in parts):
         with locked(home), atomic(home, exist_ok=True) as folder:
             folder.mkdir()
-            _download_ttsim(folder / _LIBRARY)
+            (folder / _LIBRARY).write_bytes(_download_ttsim())
             _install_ttnn(ttnn := folder / _TTNN)
-            _download_sfpi(ttnn)
-            shutil.copy(
-                ttnn / "tt_metal/soc_descriptors/blackhole_140_arch.yaml", folder / _DESCRIPTOR
-            )
+            descriptor = ttnn / "tt_metal/soc_descriptors/blackhole_140_arch.yaml"
+            shutil.copy(descriptor, folder / _DESCRIPTOR)
             if home.exists():  # a broken install
                 shutil.rmtree(home.resolve())
     return home / _LIBRARY
 
 
-def _download_ttsim(target: Path) -> None:
+def _download_ttsim() -> bytes:
     tag = f"v{_TESTED['ttsim']}"
-    listing = _read(address := f"{_API}/ttsim/releases/tags/{tag}")
+    listing = _download(address := f"{_API}/ttsim/releases/tags/{tag}")
     try:
         digests = {asset["name"]: asset.get("digest") for asset in json.loads(listing)["assets"]}
     except (ValueError, LookupError, TypeError) as error:
@@ -222,52 +246,36 @@ def _download_ttsim(target: Path) -> None:
         ) from error
     if not (digest := digests.get(_LIBRARY)):
         raise OSError(f"GitHub lists no hash for ttsim {tag}'s {_LIBRARY}. It was not installed.")
-    _download(f"{_RELEASES}/ttsim/releases/download/{tag}/{_LIBRARY}", digest, target)
+    return _download(f"{_RELEASES}/ttsim/releases/download/{tag}/{_LIBRARY}", digest)
 
 
 def _install_ttnn(ttnn: Path) -> None:
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        f"--target={ttnn.parent}",
-    ]
+    """Put the tested ttnn in this folder, and the SFPI that it names inside it."""
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", f"--target={ttnn.parent}"]
     done = subprocess.run([*pip, f"ttnn=={_TESTED['ttnn']}"], capture_output=True, text=True)
     if done.returncode:
         raise OSError(
             f"Could not install ttnn {_TESTED['ttnn']}, which needs x86-64 Linux with Python 3.12. "
             f"pip said:\n{done.stderr[-2000:]}"
         )
-
-
-def _download_sfpi(ttnn: Path) -> None:
-    release = _sfpi_release(ttnn)
-    version, digest = release["version"], release["x86_64_debian_txz_hash"]
-    archive = ttnn / f"sfpi_{version}_x86_64_debian.txz"
-    address = f"{_RELEASES}/sfpi/releases/download/{version}/{archive.name}"
-    _download(address, f"{release['hashtype']}:{digest}", archive)
-    with tarfile.open(archive) as files:
+    sfpi = _sfpi_release(ttnn)
+    version, digest = sfpi["version"], f"{sfpi['hashtype']}:{sfpi['x86_64_debian_txz_hash']}"
+    address = f"{_RELEASES}/sfpi/releases/download/{version}/sfpi_{version}_x86_64_debian.txz"
+    with tarfile.open(fileobj=io.BytesIO(_download(address, digest))) as files:
         files.extractall(ttnn / "runtime", filter="data")
-    archive.unlink()
 
 
-def _download(address: str, digest: str, target: Path) -> None:
+def _download(address: str, digest: str = "") -> bytes:
+    """Return what is at an address. A `digest`, such as "sha256:...", must match it."""
+    try:
+        with urllib.request.urlopen(address, timeout=60) as response:
+            content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise OSError(f"Could not download {address} ({error}). Check the network.") from error
     kind, _, expected = digest.partition(":")
-    content = _read(address)
-    if (found := hashlib.new(kind, content).hexdigest()) != expected:
+    if digest and (found := hashlib.new(kind, content).hexdigest()) != expected:
         raise OSError(
             f"{address} has the {kind} {found}, and the published one is {expected}. Nothing was "
             "installed. Try again, and check any proxy."
         )
-    target.write_bytes(content)
-
-
-def _read(address: str) -> bytes:
-    try:
-        with urllib.request.urlopen(address, timeout=60) as response:
-            return response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise OSError(f"Could not download {address} ({error}). Check the network.") from error
+    return content

@@ -22,7 +22,8 @@ from ditlab.common._checks import whole_number
 from ditlab.common._kernels import TorchDispatchMode, decomposition, no_dispatch_modes, written_by
 from ditlab.tenstorrent._device import TILE
 from ditlab.tenstorrent._draw import calls_in, to_svg
-from ditlab.tenstorrent._lower import Replay, tensors_in
+from ditlab.tenstorrent._lower import Replay
+from ditlab.tenstorrent._program import map_tensors, tensors_in
 from ditlab.tenstorrent._setup import import_ttnn
 
 
@@ -49,23 +50,16 @@ class Trace:
 
         `module` is a path from `ops`, and draws only the first call of that module.
         """
-        calls = {call.module.path: call for call in reversed([*_all_calls(self._root)])}
+        calls = {call.module.path: call for call in reversed([*calls_in(self._root)])}
         if module and module not in calls:
             near = difflib.get_close_matches(module, calls) or sorted(calls)[:5]
             raise ValueError(f"No module {module!r} was called. Try one of {near}.")
-        return to_svg(
-            calls[module] if module else self._root, whole_number("max_depth", max_depth, 1)
-        )
+        depth = whole_number("max_depth", max_depth, 1)
+        return to_svg(calls[module] if module else self._root, depth)
 
     def __repr__(self) -> str:
         more = f", not counting {', '.join(self.uncounted)}" if self.uncounted else ""
         return f"<Trace of {len(self.ops):,} ops, {self.ops.flops.sum() / 1e9:,.1f} GFLOP{more}>"
-
-
-def _all_calls(call: Any) -> Iterator[Any]:
-    for inner in calls_in(call):
-        yield inner
-        yield from _all_calls(inner)
 
 
 def trace(fn: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Trace:
@@ -76,11 +70,11 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Trace:
     """
     if not callable(fn):
         raise ValueError(f"Pass the function and its inputs, as trace(model, x), not a {type(fn)}.")
-    recorder = Recorder(import_ttnn(), fn)
+    recorder = Recorder(fn)
     output, root = recorder.run(*inputs, **keywords)
     columns = [field.name for field in dataclasses.fields(Op)]
     ops = pd.DataFrame([vars(op) for op in recorder.ops], columns=columns)
-    if uncounted := tuple(sorted(recorder.uncounted)):
+    if uncounted := tuple(sorted(recorder.kernels.uncounted)):
         warnings.warn(f"The FLOPs of {', '.join(uncounted)} were not counted.", stacklevel=2)
     return Trace(output, ops.astype({"flops": "int64"}), root, uncounted, recorder.replay)
 
@@ -109,22 +103,17 @@ def plan(trace: Trace) -> pd.DataFrame:
 
 
 def _padding(calls: list[Any]) -> float:
-    shapes = [shape for call in calls for shape in _as_in_ttnn(call)]
-    tiled = sum(map(_tiled_size, shapes))
-    return 1 - sum(map(math.prod, shapes)) / tiled if tiled else 0.0
-
-
-def _as_in_ttnn(call: Any) -> list[tuple[int, ...]]:
-    """Return the shapes of an op's inputs, weights aside. An image has a row for each pixel."""
-    if call.op in ("conv2d", "group_norm", "interpolate") and len(call.input_shapes[0]) > 2:
-        count, channels, *pixels = call.input_shapes[0]
-        return [(count * math.prod(pixels), channels)]
-    return call.input_shapes[:1] if call.op == "linear" else call.input_shapes
-
-
-def _tiled_size(shape: tuple[int, ...]) -> int:
-    *batch, rows, columns = (1, 1, *shape)
-    return math.prod(batch) * (rows + -rows % TILE) * (columns + -columns % TILE)
+    """Return the share of the calls' inputs, weights aside, that would be padding in tiles."""
+    used = tiled = 0
+    for call in calls:
+        shapes = call.input_shapes[:1] if call.op == "linear" else call.input_shapes
+        if call.op in ("conv2d", "group_norm", "interpolate") and len(shapes[0]) > 2:
+            count, channels, *pixels = shapes[0]
+            shapes = [(count * math.prod(pixels), channels)]  # ttnn has a row for each pixel
+        for *batch, rows, columns in ((1, 1, *shape) for shape in shapes):
+            used += math.prod(batch) * rows * columns
+            tiled += math.prod(batch) * (rows + -rows % TILE) * (columns + -columns % TILE)
+    return 1 - used / tiled if tiled else 0.0
 
 
 # These return no tensor, but they compute, and on a card they wait for the device.
@@ -169,14 +158,15 @@ class Recorder(TorchFunctionMode):
     runs on plain tensors, and the tracer follows along on placeholders without data.
     """
 
-    def __init__(self, ttnn: Any, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()
-        self.ops: list[Op] = []
-        self.uncounted, self.replay = set[str](), Replay()
-        self._ttnn, self._tracer, self._fn, self._paths = ttnn, ttnn.torch_tracer, fn, Paths(fn)
+        self.ops, self.replay, self.kernels = list[Op](), Replay(), Kernels(self)
+        self.snapshot, self.listening = Snapshot(), False
+        self._fn, self._tracer, self._thread = fn, import_ttnn().torch_tracer, threading.get_ident()
         self._path, self._placeholders = "", WeakIdKeyDictionary()  # of the module that is running
-        self._thread, self._listening = threading.get_ident(), False
-        self._snapshot, self._kernels = Snapshot(), _Kernels(self)
+        self._names_in = functools.cache(lambda parent: {m: n for n, m in parent.named_modules()})
+        roots = _roots(fn)
+        self._callers = [(root, name if len(roots) > 1 else "") for root, name in roots.items()]
 
     def run(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Return the function's result, and ttnn's node operation for the whole call."""
@@ -184,18 +174,18 @@ class Recorder(TorchFunctionMode):
         factories = {name: getattr(torch, name) for name in tracer.TORCH_CREATION_OPERATION_NAMES}
         if tracer.is_tracing_enabled():
             raise ValueError("A ttnn trace is already running. Call trace outside of it.")
-        args, kwargs = self._plain(args), self._plain(kwargs)
+        args, kwargs = self._plain((args, kwargs))
         self._inputs = set(tensors_in([args, kwargs]))
-        for root in self._paths.roots:
-            self._snapshot.add(root)
+        for root, _ in self._callers:
+            self.snapshot.add(root)
         try:
             with (
-                self._ttnn.manage_config("enable_fast_runtime_mode", False),
+                import_ttnn().manage_config("enable_fast_runtime_mode", False),
                 torch.compiler.set_stance("force_eager"),
-                self._ttnn.tracer.trace(),
+                import_ttnn().tracer.trace(),
                 torch.no_grad(),
                 self,
-                self._kernels,
+                self.kernels,
             ):
                 # ttnn has just replaced these, and would record them a second time.
                 vars(torch).update(factories)
@@ -208,18 +198,17 @@ class Recorder(TorchFunctionMode):
         finally:
             vars(torch).update(factories)
             torch.nn.Module.__call__ = module_call  # type: ignore[method-assign]
-            self._snapshot.restore()
+            self.snapshot.restore()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self._listening:
+        if not self.listening:
             return func(*args, **kwargs)
         with self._listen(False):
-            inputs, self._kernels.flops = tensors_in([args, kwargs]), 0
-            if self._tracer.TracedTorchTensor in map(type, inputs):
-                args, kwargs = self._plain(args), self._plain(kwargs)
+            args, kwargs = self._plain((args, kwargs))
+            inputs, self.kernels.flops = tensors_in([args, kwargs]), 0
             input_shapes = [tuple(tensor.shape) for tensor in inputs]
             result, called = func(*args, **kwargs), func
             func = getattr(func, "overloadpacket", func)  # a kernel that TorchScript called
@@ -228,9 +217,8 @@ class Recorder(TorchFunctionMode):
             outputs = inputs[:1] if name == "setitem" else tensors_in(result)
             if outputs or name in _READS:
                 shapes = [tuple(tensor.shape) for tensor in outputs]
-                self.ops.append(
-                    op := Op(name, self._path, input_shapes, shapes, self._kernels.flops)
-                )
+                op = Op(name, self._path, input_shapes, shapes, self.kernels.flops)
+                self.ops.append(op)
                 with no_dispatch_modes():  # ttnn's own ops need no counting
                     self.replay.add(called, args, kwargs, tensors_in(result), self._is_constant)
                     placeholders = self._tracer.TracedTorchTensor.__torch_function__(
@@ -241,16 +229,22 @@ class Recorder(TorchFunctionMode):
 
     def _call_module(self, call: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         body = functools.partial(call, module)
-        if threading.get_ident() != self._thread or not self._listening:
+        if threading.get_ident() != self._thread or not self.listening:
             return body(*args, **kwargs)
         with self._listen(False):
-            self._snapshot.add(module)
+            self.snapshot.add(module)
+        self._callers.append((module, path := self._path_of(module)))
         try:
-            return self._enclose(
-                body, type(module).__name__, self._paths.enter(module), args, kwargs
-            )
+            return self._enclose(body, type(module).__name__, path, args, kwargs)
         finally:
-            self._paths.leave()
+            self._callers.pop()
+
+    def _path_of(self, module: torch.nn.Module) -> str:
+        """Name a module by way of its caller, so that a shared one is named for each use."""
+        for caller, prefix in reversed(self._callers):
+            if module in self._names_in(caller):
+                return ".".join(filter(None, (prefix, self._names_in(caller)[module])))
+        return type(module).__name__
 
     def _enclose(self, body: Any, kind: str, path: str, args: Any, kwargs: Any) -> Any:
         """Run `body` as one module node, with a graph of its own inside."""
@@ -276,9 +270,8 @@ class Recorder(TorchFunctionMode):
 
     def _is_constant(self, tensor: torch.Tensor) -> bool:
         """Of a tensor that no op made. A function without inputs finds them in its closure."""
-        return (
-            tensor not in self._inputs if self._inputs else isinstance(tensor, torch.nn.Parameter)
-        )
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        return tensor not in self._inputs if self._inputs else is_weight
 
     def _placeholder(self, tensor: torch.Tensor) -> torch.Tensor:
         """Weights, and tensors from outside the module, get a new placeholder."""
@@ -289,82 +282,57 @@ class Recorder(TorchFunctionMode):
 
     def _plain(self, value: Any) -> Any:
         """Unwrap the tensors of an earlier `ttnn.tracer.trace()`, which would spread to results."""
-        if isinstance(value, self._tracer.TracedTorchTensor):
-            return torch.Tensor.as_subclass(value, torch.Tensor)
-        if type(value) is dict:
-            return {key: self._plain(item) for key, item in value.items()}
-        return type(value)(map(self._plain, value)) if type(value) in (list, tuple) else value
+        if not tensors_in(value, traced := self._tracer.TracedTorchTensor):
+            return value  # and not a copy, since the call may write into it
+        return map_tensors(lambda x: torch.Tensor.as_subclass(x, torch.Tensor), value, traced)
 
     @contextmanager
     def _listen(self, listening: bool) -> Iterator[None]:
-        before, self._listening = self._listening, listening
+        before, self.listening = self.listening, listening
         try:
             yield
         finally:
-            self._listening = before
+            self.listening = before
 
 
-class _Kernels(TorchDispatchMode):
+class Kernels(TorchDispatchMode):
     """Sees the kernels beneath each torch function, and adds their work to `flops`."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.flops, self._recorder = 0, recorder
+        self.flops, self.uncounted, self._recorder = 0, set[str](), recorder
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
-        if recorder._listening:  # TorchScript and C++ call kernels with no torch function around
+        if recorder.listening:  # TorchScript and C++ call kernels with no torch function around
             with self:
                 return recorder.__torch_function__(func, types, args, kwargs)
         if simpler := decomposition(func):  # in inference mode, `linear` and its like arrive whole
             with self:
                 return simpler(*args, **kwargs)
         for target in written_by(func, args):
-            recorder._snapshot.before_writing(target)
+            recorder.snapshot.before_writing(target)
         result = func(*args, **kwargs)
-        if (flops := _count_flops(func, args, kwargs, result)) is None:
-            recorder.uncounted.add(str(func.overloadpacket))
-        self.flops += flops or 0
+        if formula := _formula(func):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        else:
+            self.uncounted.add(str(func.overloadpacket))
         return result
-
-
-class Paths:
-    """Names a module by way of its caller, so that a shared one is named for each place of use."""
-
-    def __init__(self, fn: Any) -> None:
-        self.roots = roots = _roots(fn)
-        self._callers = [(root, name if len(roots) > 1 else "") for root, name in roots.items()]
-        self._inside = functools.cache(lambda parent: {m: n for n, m in parent.named_modules()})
-
-    def enter(self, module: torch.nn.Module) -> str:
-        path = type(module).__name__
-        for caller, prefix in reversed(self._callers):
-            if module in self._inside(caller):
-                path = ".".join(filter(None, (prefix, self._inside(caller)[module])))
-                break
-        self._callers.append((module, path))
-        return path
-
-    def leave(self) -> None:
-        self._callers.pop()
 
 
 def _roots(fn: Any) -> dict[torch.nn.Module, str]:
     """Return the modules that a callable is, is a method of, or refers to by name."""
-    if isinstance(fn, functools.partial):
-        known = {f"arg{i}": value for i, value in enumerate(fn.args)} | fn.keywords
-        return _roots(fn.func) | {
-            m: name for name, m in known.items() if isinstance(m, torch.nn.Module)
-        }
     if isinstance(owner := getattr(fn, "__self__", fn), torch.nn.Module):
         return {owner: type(owner).__name__}
-    if not inspect.isfunction(fn := inspect.unwrap(fn)):
-        return {}
-    variables = inspect.getclosurevars(fn)
-    named = {**variables.globals, **variables.nonlocals}
-    return {value: name for name, value in named.items() if isinstance(value, torch.nn.Module)}
+    roots, named = {}, {}
+    if isinstance(fn, functools.partial):
+        roots, named = _roots(fn.func), {f"arg{i}": x for i, x in enumerate(fn.args)} | fn.keywords
+    elif inspect.isfunction(fn := inspect.unwrap(fn)):
+        variables = inspect.getclosurevars(fn)
+        named = {**variables.globals, **variables.nonlocals}
+    return roots | {x: name for name, x in named.items() if isinstance(x, torch.nn.Module)}
 
 
 class Snapshot:
@@ -438,20 +406,13 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     ),
 }
 # An op without a formula may be heavy if it has such a name, or comes from an extension.
-_HEAVY_WORDS = (
-    r"\w*mm|matmul|\w*linear|conv(\dd|olution)?|attention|transformer|rnn|lstm|gru|.?dist"
-)
+_HEAVY = r"\w*mm|matmul|\w*linear|conv(\dd|olution)?|attention|transformer|rnn|lstm|gru|.?dist"
 _OWN = ("aten", "prim", "prims", "profiler", "quantized")
 
 
-def _count_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int | None:
-    """Return a kernel's FLOPs: 0 for a light one, and None for an unknown one that may be heavy."""
-    formula = _formula(op)
-    return formula(*args, **kwargs, out_val=result) if formula else None
-
-
 @functools.cache
-def _formula(op: Any) -> Callable[..., Any] | None:
+def _formula(op: Any) -> Callable[..., int] | None:
+    """Return what counts a kernel's FLOPs, or None for an unknown kernel that may be heavy."""
     name = str(op.overloadpacket).removesuffix("_")  # in place, it does the same work
-    is_heavy = any(re.fullmatch(_HEAVY_WORDS, word) for word in re.split("[._]", name))
+    is_heavy = any(re.fullmatch(_HEAVY, word) for word in re.split("[._]", name))
     return _FORMULAS.get(name, None if is_heavy or op.namespace not in _OWN else lambda *_, **__: 0)
