@@ -192,6 +192,10 @@ def test_the_calls_with_the_sessions_tensors(session, tiny):
     ported = tenstorrent.to_ttnn(attention, session)
     assert_near(session.get(ported(session.put(x))), attention(x))
     assert_near(session.get(ported(session.put(x[None])))[0], attention(x))
+    other = torch.randn(1, 5, 64)
+    found = ported(session.put(x[None]), encoder_hidden_states=session.put(other))
+    assert_near(session.get(found)[0], attention(x, encoder_hidden_states=other))
+    assert not torch.equal(found, ported(session.put(x[None]))), "the keyword was dropped"
 
     block, call = (
         tiny.transformer_blocks[0],

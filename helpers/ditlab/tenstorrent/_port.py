@@ -161,9 +161,9 @@ class Ported(InSession):
         model, shape = self._model, [*getattr(args[0], "shape", ())] if args else []
         if len(shape) == 4 and shape[1] == 1:
             if isinstance(model, AutoencoderKL | AutoencoderTiny) and type(args[-1]) is tuple:
-                return self._run(_decode_rows, *args)
+                return self._run(_decode_rows, *args, **keywords)
             if isinstance(model, Attention) and model.group_norm and len(args) == 1:
-                return self._run(_attend_rows, *args)
+                return self._run(_attend_rows, *args, **keywords)
         return self._run("__call__", *args, **keywords)
 
     def __getattr__(self, name: str) -> Any:
@@ -219,8 +219,8 @@ def _decode_rows(vae: Any, rows: torch.Tensor, size: tuple[int, int]) -> torch.T
     return pixels.flatten(2).transpose(1, 2)[None]
 
 
-def _attend_rows(attention: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
-    return attention(rows[:, 0])[:, None]
+def _attend_rows(attention: torch.nn.Module, rows: torch.Tensor, **keywords: Any) -> torch.Tensor:
+    return attention(rows[:, 0], **keywords)[:, None]
 
 
 def _check_weights(model: torch.nn.Module) -> None:

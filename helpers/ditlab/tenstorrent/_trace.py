@@ -7,7 +7,6 @@ import inspect
 import math
 import re
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import warn, whole_number
 from ditlab.common._kernels import TorchDispatchMode, decomposition, no_dispatch_modes, written_by
 from ditlab.tenstorrent._device import TILE
 from ditlab.tenstorrent._draw import calls_in, to_svg
@@ -75,7 +74,7 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Trace:
     columns = [field.name for field in dataclasses.fields(Op)]
     ops = pd.DataFrame([vars(op) for op in recorder.ops], columns=columns)
     if uncounted := tuple(sorted(recorder.kernels.uncounted)):
-        warnings.warn(f"The FLOPs of {', '.join(uncounted)} were not counted.", stacklevel=2)
+        warn(f"The FLOPs of {', '.join(uncounted)} were not counted.")
     return Trace(output, ops.astype({"flops": "int64"}), root, uncounted, recorder.replay)
 
 
