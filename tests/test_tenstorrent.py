@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -94,9 +93,8 @@ def test_round_trips_lose_what_their_bits_say(tmp_path, monkeypatch):
     assert not [*tmp_path.iterdir()]
 
 
-@pytest.mark.slow
-def test_without_ttnn_the_error_says_where_it_runs():
-    code = "import sys; sys.modules['ttnn'] = None; import ditlab; ditlab.tenstorrent.trace(print)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "x86-64 Linux with Python 3.10 or 3.12" in done.stderr
-    assert "pip install ttnn" in done.stderr
+def test_without_ttnn_the_error_says_where_it_runs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ttnn", None)
+    monkeypatch.delitem(sys.modules, "ttnn.tracer", raising=False)
+    with pytest.raises(ImportError, match=r"x86-64 Linux with Python 3.10 or 3.12.*install ttnn"):
+        tenstorrent.trace(print)

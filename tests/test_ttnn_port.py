@@ -288,10 +288,11 @@ def test_what_is_too_large_does_not_fit():
 
 
 TUNED_AT_FULL_SIZE = """
-import torch
+import sys, torch
 from ditlab import tenstorrent, training
 from ditlab.tenstorrent._device import on_device
 
+assert "ttnn" not in sys.modules, "the package must import where there is no ttnn"
 dit = training.new_dit(["a"], width=1152, num_heads=16, depth=1, latent_size=32, device="cpu")
 with on_device("mock device") as session:
     ported, pair = tenstorrent.to_ttnn(dit, session, fidelity="HiFi4"), torch.tensor([0, 1])
