@@ -131,6 +131,15 @@ def test_what_cannot_be_saved_fails_before_the_first_step(path, make, message):
     assert len(run(model).losses) == 6, "without a checkpoint it trains"
 
 
+@pytest.mark.parametrize(("dropout", "copies"), [(0.0, 1), (0.5, 2)])
+def test_keep_needs_another_copy_of_a_wrapped_model_only_for_its_dropout(dropout, copies):
+    config = peft.LoraConfig(target_modules=["to_q"], lora_dropout=dropout)
+    model, called = peft.get_peft_model(fresh(), config), set()
+    model.proj_out_2.register_forward_hook(lambda layer, *_: called.add(layer))
+    run(model, keep="a", stop_at=1)
+    assert len(called - {model.proj_out_2}) == copies
+
+
 def test_a_compiled_wrapper_is_saved_whole(path):
     run(torch.compile(fresh(), backend="eager"), checkpoint=path)
     assert_near(ditlab.load_dit(path, device="cpu").state_dict(), run().model.state_dict(), 1e-6)

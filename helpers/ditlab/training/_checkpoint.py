@@ -3,9 +3,9 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from diffusers import DiTTransformer2DModel
 from ditlab.common._files import PathLike, atomic, locked
 from ditlab.common._weights import FORMAT_KEY, FORMAT_VERSION, read_file
 from ditlab.dit._model import notes_on, official_state_dict, to_diffusers
-
-if TYPE_CHECKING:
-    from ditlab.training._loop import Recipe
 
 type Content = dict[str, Any]
 
@@ -33,33 +30,27 @@ _FIXED_SETTINGS = ("weight_decay", "betas", "momentum", "eps", "rate_share")
 
 @dataclass
 class Run:
-    """Everything that the next step depends on.
+    """Everything that the next step depends on."""
 
-    Attributes:
-        random_state: the generator's, as the next step will find it.
-        is_whole: false in the middle of an update.
-    """
-
-    recipe: "Recipe"
+    recipe: Content
     max_gradient_norm: float
+    data: Sequence[torch.Tensor]
     model: torch.nn.Module
     ema: torch.nn.Module
     optimizers: list[torch.optim.Optimizer]
-    random_state: torch.Tensor
+    random_state: torch.Tensor  # the generator's, as the next step will find it
     losses: list[float]
-    is_whole: bool = True
+    is_whole: bool = True  # false in the middle of an update
 
 
 @contextmanager
-def attached(
-    checkpoint: PathLike, run: Run, data: Sequence[torch.Tensor]
-) -> Iterator[Callable[[], None]]:
+def attached(checkpoint: PathLike, run: Run) -> Iterator[Callable[[], None]]:
     """Resume a fresh run from its file if there is one, and yield the function that saves it."""
-    path, fingerprint = Path(checkpoint).expanduser(), _fingerprint(run, data)
+    path, fingerprint = Path(checkpoint).expanduser(), _fingerprint(run)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Pass a file, such as {path / 'run.pt'}.")
     with locked(path):
-        if path.exists() and _resume(path, run, fingerprint, data):
+        if path.exists() and _resume(path, run, fingerprint):
             print(f"Resuming {path.name} from step {len(run.losses)}.", flush=True)
         else:  # now, so that a model or a place that cannot be saved costs no training time
             _save(path, run, fingerprint)
@@ -76,17 +67,23 @@ def attached(
             raise
 
 
-def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A DiT's are in the official layout, so that `load_dit` and the official code open them."""
-    is_dit = isinstance(model, DiTTransformer2DModel)
-    return official_state_dict(model) if is_dit else model.state_dict()
+def _content(run: Run, fingerprint: Content) -> Content:
+    """A DiT is in the official layout, so that `load_dit` and the official code open it."""
+    is_dit = isinstance(run.model, DiTTransformer2DModel)
+    return {
+        FORMAT_KEY: FORMAT_VERSION,
+        "ema": official_state_dict(run.ema) if is_dit else run.ema.state_dict(),
+        "model": official_state_dict(run.model) if is_dit else run.model.state_dict(),
+        **(notes_on(run.model) if is_dit else {}),
+        "optimizers": [optimizer.state_dict() for optimizer in run.optimizers],
+        "generator": run.random_state,
+        "losses": run.losses,
+        "recipe": run.recipe,
+        "fingerprint": fingerprint,
+    }
 
 
-def _notes(model: torch.nn.Module) -> Content:
-    return notes_on(model) if isinstance(model, DiTTransformer2DModel) else {}
-
-
-def _plain(content: Any, kinds: type | tuple[type, ...]) -> Any:
+def _plain(content: Any, *kinds: type) -> Any:
     """Turn the values of these kinds into Python's numbers and lists, wherever they are nested."""
     return recursively_apply(
         lambda x: x.tolist(), content, test_type=lambda x: isinstance(x, kinds)
@@ -94,17 +91,7 @@ def _plain(content: Any, kinds: type | tuple[type, ...]) -> Any:
 
 
 def _save(path: Path, run: Run, fingerprint: Content) -> None:
-    content = {
-        FORMAT_KEY: FORMAT_VERSION,
-        "ema": _weights(run.ema),
-        "model": _weights(run.model),
-        **_notes(run.model),
-        "optimizers": [optimizer.state_dict() for optimizer in run.optimizers],
-        "generator": run.random_state,
-        "losses": run.losses,
-        "recipe": asdict(run.recipe),
-        "fingerprint": fingerprint,
-    }
+    content = _content(run, fingerprint)
     try:
         with atomic(path) as draft:
             with draft.open("wb") as file:  # from the CPU, so that it opens on any machine
@@ -123,7 +110,7 @@ def _save(path: Path, run: Run, fingerprint: Content) -> None:
         ) from error
 
 
-def _resume(path: Path, run: Run, fingerprint: Content, data: Sequence[torch.Tensor]) -> bool:
+def _resume(path: Path, run: Run, fingerprint: Content) -> bool:
     """Return False for the file of a run that failed at its first step, which loses nothing."""
     # Not mapped: the optimizers would keep the file open, and Windows could not replace it.
     saved = read_file(path, mmap=False)
@@ -131,8 +118,8 @@ def _resume(path: Path, run: Run, fingerprint: Content, data: Sequence[torch.Ten
         raise ValueError(f"{path} is not a ditlab training checkpoint. {_WAY_OUT}")
     if not saved["losses"]:
         return False
-    if differences := list(_differences(saved, run, fingerprint, data)):
-        raise ValueError(f"{path} is from another run: {'; '.join(differences)}. {_WAY_OUT}")
+    if differences := "; ".join(_differences(saved, _content(run, fingerprint), run.data)):
+        raise ValueError(f"{path} is from another run: {differences}. {_WAY_OUT}")
     for model, weights in ((run.model, saved["model"]), (run.ema, saved["ema"])):
         is_dit = isinstance(model, DiTTransformer2DModel)
         # The keys were compared above. A DiT's position table is fixed, and has no place to go.
@@ -147,7 +134,7 @@ def _resume(path: Path, run: Run, fingerprint: Content, data: Sequence[torch.Ten
 # which keep distances.
 
 
-def _fingerprint(run: Run, data: Sequence[torch.Tensor]) -> Content:
+def _fingerprint(run: Run) -> Content:
     numbers = {weight: number for number, weight in enumerate(run.model.parameters())}
     groups = [
         {"kind": type(optimizer).__name__, "weights": [numbers[w] for w in group["params"]]}
@@ -159,85 +146,66 @@ def _fingerprint(run: Run, data: Sequence[torch.Tensor]) -> Content:
         "weights": torch.cat([_sketch(weight[None]).float() for weight in numbers]),
         "buffers": {name: _sketch(value[None]) for name, value in run.model.named_buffers()},
         "frozen": [not weight.requires_grad for weight in numbers],
-        "data": sketches(data),
-        "groups": _plain(groups, (np.generic, torch.Tensor)),
+        "data": sketches(run.data),
+        "groups": _plain(groups, np.generic, torch.Tensor),
         "max_gradient_norm": run.max_gradient_norm,
     }
 
 
-def _differences(
-    saved: Content, run: Run, new: Content, data: Sequence[torch.Tensor]
-) -> Iterator[str]:
-    old, notes = saved.get("fingerprint", {}), _notes(run.model)
-    settings = asdict(run.recipe) | {
-        "prediction": notes.get("prediction", "noise"),
-        "max_gradient_norm": run.max_gradient_norm,
+def _facts(content: Content) -> Content:
+    """Return all that a checkpoint of any format tells about its run, in one flat dict."""
+    groups = [group for state in content["optimizers"] for group in state["param_groups"]]
+    implied = {
+        "prediction": "noise",
+        "shapes": {(key, getattr(value, "shape", None)) for key, value in content["model"].items()},
+        "group_sizes": [len(group["params"]) for group in groups],
+        "groups": _plain([{k: g.get(k) for k in _FIXED_SETTINGS} for g in groups], torch.Tensor),
     }
-    stored = saved["recipe"] | {
-        "steps": run.recipe.steps,  # which may be raised
-        "prediction": saved.get("prediction", "noise"),
-        "max_gradient_norm": old.get("max_gradient_norm", run.max_gradient_norm),
-    }
-    for name, value in settings.items():
-        if stored.get(name) != value:
-            yield f"its {name} is {stored.get(name)}, not {value}"
-    if len(saved["losses"]) > run.recipe.steps:
-        yield f"it has done {len(saved['losses'])} steps, more than {run.recipe.steps}"
-    if saved.get("class_names") != notes.get("class_names"):
+    return implied | content | content["recipe"] | content.get("fingerprint", {})
+
+
+def _differences(saved: Content, fresh: Content, data: Sequence[torch.Tensor]) -> Iterator[str]:
+    new = _facts(fresh)
+    old = new | _facts(saved)  # what an older format did not record counts as unchanged
+    for name in (*new["recipe"], "prediction", "max_gradient_norm"):
+        if name != "steps" and old[name] != new[name]:  # steps may be raised
+            yield f"its {name} is {old[name]}, not {new[name]}"
+    if len(old["losses"]) > new["steps"]:
+        yield f"it has done {len(old['losses'])} steps, more than {new['steps']}"
+    if old.get("class_names") != new.get("class_names"):
         yield "it has other classes"
-    before, now = (
-        {(key, getattr(value, "shape", None)) for key, value in weights.items()}
-        for weights in (saved["model"], _weights(run.model))
-    )
-    if before != now or saved.get("num_heads") != notes.get("num_heads"):
-        key = min((key for key, _ in before ^ now), default="num_heads")
+    if (odd := old["shapes"] ^ new["shapes"]) or old.get("num_heads") != new.get("num_heads"):
+        key = min((key for key, _ in odd), default="num_heads")
         yield f"its model has other sizes, weights or buffers, at {key}"
         return
-    yield from _optimizer_differences(saved, new["groups"])
-    for name, sketch in old.get("buffers", {}).items():
+    if old["group_sizes"] != new["group_sizes"]:
+        yield "its optimizers have other groups of weights"
+    else:
+        for was, now in zip(old["groups"], new["groups"], strict=True):
+            if key := next((k for k in (*was, "rate_share") if was.get(k) != now.get(k)), None):
+                yield f"its optimizer has {key}={was.get(key)!r:.40}, not {now.get(key)!r:.40}"
+    for name, sketch in old["buffers"].items():
         if not _near(sketch, new["buffers"].get(name, sketch), _WEIGHT_TOLERANCE):
             yield f"it started from another buffer {name}"
-    if old.get("frozen", new["frozen"]) != new["frozen"]:
+    if old["frozen"] != new["frozen"]:
         yield "other layers were frozen"
-    if old:
+    if "fingerprint" in saved:
         same_start = _near(old["weights"], new["weights"], _WEIGHT_TOLERANCE)
         same_pictures = same_data(old["data"], new["data"])
-    else:
-        same_start, same_pictures = _compare_format_1(saved, run.model, data)
+    else:  # format 1 kept only 64 of a DiT's weights, and a summary of the data
+        start = new["model"]["x_embedder.proj.weight"].flatten()[:64]
+        same_start = torch.allclose(old["start"], start, atol=1e-4)
+        same_pictures = len(data) == 2 and _fits_summary(old["data"], *(x.cpu() for x in data))
     if not same_start:
         yield "it started from other weights"
     if not same_pictures:
         yield "it was trained on other pictures or labels"
 
 
-def _optimizer_differences(saved: Content, groups: list[Content]) -> Iterator[str]:
-    old_groups = saved.get("fingerprint", {}).get("groups") or [
-        {key: _plain(group.get(key), torch.Tensor) for key in _FIXED_SETTINGS}
-        for state in saved["optimizers"]
-        for group in state["param_groups"]
-    ]
-    old_sizes = [len(g["params"]) for state in saved["optimizers"] for g in state["param_groups"]]
-    if old_sizes != [len(group["weights"]) for group in groups]:
-        yield "its optimizers have other groups of weights"
-        return
-    for old, new in zip(old_groups, groups, strict=True):
-        if other := [key for key in (*old, "rate_share") if old.get(key) != new.get(key)]:
-            key = other[0]
-            yield f"its optimizer has {key}={old.get(key)!r:.40}, not {new.get(key)!r:.40}"
-
-
-def _compare_format_1(
-    saved: Content, model: DiTTransformer2DModel, data: Sequence[torch.Tensor]
-) -> tuple[bool, bool]:
-    """Format 1 kept only 64 of a DiT's weights, and each latent's label, means and spreads."""
-    start = model.pos_embed.proj.weight.detach().flatten()[:64].cpu()
-    same_start = torch.allclose(saved["start"], start, atol=1e-4)
-    if len(data) != 2:
-        return same_start, False
-    latents, labels = (tensor.cpu() for tensor in data)
-    summary = torch.cat([labels[:, None], latents.mean((2, 3)), latents.std((2, 3))], dim=1)
-    same_shape = saved["data"].shape == summary.shape
-    return same_start, same_shape and torch.allclose(saved["data"], summary, atol=0.05)
+def _fits_summary(summary: torch.Tensor, latents: torch.Tensor, labels: torch.Tensor) -> bool:
+    """Each row of format 1's summary has a latent's label, means and spreads."""
+    rows = torch.cat([labels[:, None], latents.mean((2, 3)), latents.std((2, 3))], dim=1)
+    return summary.shape == rows.shape and torch.allclose(summary, rows, atol=0.05)
 
 
 def sketches(data: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -251,12 +219,6 @@ def sketches(data: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def same_data(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> bool:
     pairs = zip(old, new, strict=False)
     return len(old) == len(new) and all(_near(*pair, _DATA_TOLERANCE) for pair in pairs)
-
-
-def weights_as_data(model: torch.nn.Module) -> torch.Tensor:
-    """Return the start of each matrix of a frozen model, which a loss reads as it reads data."""
-    starts = [w.detach().flatten()[:256].float().cpu() for w in model.parameters() if w.ndim > 1]
-    return torch.nn.utils.rnn.pad_sequence(starts, batch_first=True)
 
 
 def _sketch(rows: torch.Tensor) -> torch.Tensor:

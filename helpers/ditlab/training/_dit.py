@@ -1,30 +1,23 @@
 """A new DiT, more classes for a trained one, the DiT's losses, and the loop set up for them."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from diffusers import DiTTransformer2DModel
+from diffusers.models.embeddings import LabelEmbedding
 
 from ditlab import diffusion
-from ditlab.common._checks import one_of, seed_number, whole_number
+from ditlab.common._checks import one_of, seed_number, warn, whole_number
 from ditlab.common._devices import pick_device
 from ditlab.common._files import PathLike
+from ditlab.dit import _model
 from ditlab.dit._labels import CLASS_NAMES_KEY, Labels, Names, class_ids, class_names, read_labels
-from ditlab.dit._model import (
-    checked_samples,
-    draws_pixels,
-    empty_dit,
-    fill,
-    prediction_of,
-    to_diffusers,
-    to_official,
-)
+from ditlab.dit._model import checked_samples, draws_pixels, prediction_of
 from ditlab.dit._sample import alpha_bars, sample_latents
 from ditlab.specs import DiTSizes
-from ditlab.training._loop import Recipe, Trained, check_options, fit
+from ditlab.training._loop import Recipe, Trained, checked_options, fit
 from ditlab.training._processes import own_rows
 
 MAX_WEIGHT = 30.0
@@ -73,8 +66,8 @@ def new_dit(
         raise ValueError(f"width must be a multiple of 4 for the position table, not {width}.")
     if sizes.latent_size % sizes.patch_size:
         raise ValueError(f"latent_size must be a multiple of {patch_size}, not {latent_size}.")
-    model = empty_dit(sizes, class_names, prediction, pixels=channels in (1, 3))
-    weights = to_official({k: torch.zeros(p.shape) for k, p in model.named_parameters()})
+    model = _model.empty_dit(sizes, class_names, prediction, pixels=channels in (1, 3))
+    weights = _model.to_official({k: torch.zeros(p.shape) for k, p in model.named_parameters()})
     generator = torch.Generator().manual_seed(seed_number(seed))
     for key, tensor in weights.items():
         if key.endswith("bias") or key.startswith("final_layer") or "adaLN" in key:
@@ -83,7 +76,7 @@ def new_dit(
             tensor.normal_(std=0.02, generator=generator)
         else:
             torch.nn.init.xavier_uniform_(tensor.view(len(tensor), -1), generator=generator)
-    return fill(model, to_diffusers(weights), pick_device(device), torch.float32)
+    return _model.fill(model, _model.to_diffusers(weights), pick_device(device), torch.float32)
 
 
 def add_classes(model: DiTTransformer2DModel, names: str | Sequence[str]) -> DiTTransformer2DModel:
@@ -143,7 +136,7 @@ def train(
         keep: classes that the model should go on drawing as it does now. Each step then also holds
             a batch of its own pictures of them to its first predictions.
     """
-    check_options(recipe, save_every, stop_at, log, callback, callback_every)
+    options = checked_options(locals())
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if "num_embeds_ada_norm" not in getattr(model, "config", ()):
         raise ValueError(f"train takes a DiT, not a {type(model).__name__}. fit takes any model.")
@@ -155,10 +148,10 @@ def train(
     classes = _classes_to_train(model, labels)
     latents = checked_samples(model, "latents", latents, len(classes))
     if draws_pixels(model) and latents.min() >= 0:
-        notice = (
-            "A pixel DiT learns from -1, black, to 1, white, and none of these pixels is below 0."
+        warn(
+            "A pixel DiT learns from -1, black, to 1, white, and none of these pixels is below 0. "
+            "ditlab.to_pixels scales them."
         )
-        warnings.warn(f"{notice} ditlab.to_pixels scales them.", stacklevel=2)
     kept = () if keep is None else _own_pictures(model, keep, progress)
     teacher = _for_inference(model) if kept else None
 
@@ -174,21 +167,7 @@ def train(
             before = batch.output_of(teacher)
         return error + _KEEP_WEIGHT * (batch.weight * (batch.output_of(dit) - before) ** 2).mean()
 
-    return fit(
-        model,
-        loss,
-        recipe,
-        data=(latents, classes, *kept[1:]),
-        checkpoint=checkpoint,
-        save_every=save_every,
-        stop_at=stop_at,
-        log=log,
-        callback=callback,
-        callback_every=callback_every,
-        bf16=bf16,
-        compile_blocks=compile_blocks,
-        progress=progress,
-    )
+    return fit(model, loss, recipe, data=(latents, classes, *kept[1:]), **options)
 
 
 def diffusion_loss(
@@ -279,8 +258,11 @@ def _per_sample(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _for_inference(model: DiTTransformer2DModel) -> DiTTransformer2DModel:
-    is_ready = not model.training and model.dtype == torch.float32
-    return model if is_ready else torch.nn.Module.float(copy.deepcopy(model)).eval()
+    """Return the model itself, unless it drops things at random or is not in float32."""
+    dropping = [m for m in model.modules() if isinstance(m, torch.nn.Dropout | LabelEmbedding)]
+    if model.dtype == torch.float32 and not any(module.training for module in dropping):
+        return model
+    return torch.nn.Module.float(copy.deepcopy(model)).eval()
 
 
 def _own_pictures(
@@ -308,9 +290,8 @@ def _classes_to_train(model: DiTTransformer2DModel, labels: Labels) -> torch.Ten
     count = len(set(numbers))
     are_the_first = labels == numbers and max(numbers) + 1 == count < len(known.names)
     if are_the_first and not known.are_positions:
-        warnings.warn(
+        warn(
             f"These labels train the model's {', '.join(map(repr, known.names[:count][:5]))}. If "
-            "they are a folder's numbers, pass class names instead, after training.add_classes.",
-            stacklevel=3,
+            "they are a folder's numbers, pass class names instead, after training.add_classes."
         )
     return torch.tensor(numbers)

@@ -7,10 +7,9 @@ import random
 import re
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
-from ditlab.common._checks import finite_number, seed_number, whole_number
+from ditlab.common._checks import finite_number, seed_number, warn, whole_number
 from ditlab.common._compiler import compile_options, may_compile
 from ditlab.common._files import PathLike
 from ditlab.common._kernels import has_bf16
@@ -48,17 +47,15 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        checked = {
-            "steps": whole_number("steps", self.steps, 1),
-            "batch_size": whole_number("batch_size", self.batch_size, 1),
-            "learning_rate": finite_number("learning_rate", self.learning_rate, 0),
-            "warmup_steps": whole_number("warmup_steps", self.warmup_steps, 0),
-            "ema_decay": finite_number("ema_decay", self.ema_decay, 0, 1),
-            "label_dropout": finite_number("label_dropout", self.label_dropout, 0, 1),
-            "seed": seed_number(self.seed),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        vars(self).update(  # as plain numbers, which a checkpoint can hold
+            steps=whole_number("steps", self.steps, 1),
+            batch_size=whole_number("batch_size", self.batch_size, 1),
+            learning_rate=finite_number("learning_rate", self.learning_rate, 0),
+            warmup_steps=whole_number("warmup_steps", self.warmup_steps, 0),
+            ema_decay=finite_number("ema_decay", self.ema_decay, 0, 1),
+            label_dropout=finite_number("label_dropout", self.label_dropout, 0, 1),
+            seed=seed_number(self.seed),
+        )
 
     def rate(self, step: int) -> float:
         """Return the learning rate of a step, counting from 0."""
@@ -147,7 +144,7 @@ def fit[Model: torch.nn.Module](
         bf16: compute the transformer blocks in bfloat16. Faster only on hardware that has it.
         compile_blocks: run them through `torch.compile`, which needs a C++ compiler.
     """
-    last = check_options(recipe, save_every, stop_at, log, callback, callback_every)
+    checked_options(locals())
     _check_function("loss", loss, "model", "generator", "step")
     _check_function("optimizers", optimizers, "model")
     is_off = max_gradient_norm in (None, math.inf)
@@ -158,34 +155,26 @@ def fit[Model: torch.nn.Module](
         make_savable(model)
     generator, ema = torch.Generator().manual_seed(recipe.seed), copy.deepcopy(model).eval()
     made = _checked_optimizers(optimizers(model), model, recipe)
-    run = Run(recipe, max_norm, model, ema, made, generator.get_state(), losses=[])
-    device = next(model.parameters()).device
+    run = Run(asdict(recipe), max_norm, data, model, ema, made, generator.get_state(), losses=[])
+    last, device = int(stop_at or recipe.steps), next(model.parameters()).device
     _speed_up_blocks(model, device, bf16, compile_blocks)
 
     with _processes.joined() as is_first, ExitStack() as stack:
-        _processes.check_same_run(run, last, data)
+        _processes.check_same_run(run, last)
         with _processes.following_the_first(run):
             path = checkpoint if is_first else None
-            save = None if path is None else stack.enter_context(attached(path, run, data))
+            save = None if path is None else stack.enter_context(attached(path, run))
         generator.set_state(run.random_state)
-        first, has_learned = min(len(run.losses), last), False
+        first, has_gradients = min(len(run.losses), last), False
         bar = stack.enter_context(progress_bar("Training", last, progress and is_first, first))
         for step in range(first, last):
             model.zero_grad()
             with torch.enable_grad(), _without_subnormals(), _seeded(recipe.seed, step, device):
                 value = _backward(loss(model, generator, step))
             value = _processes.average(value, model)
-            if step == 0:
-                _check_gradients(made)
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-            if not torch.isfinite(value + norm):
-                raise ValueError(
-                    f"The loss or its gradient turned to NaN or infinity at step {step + 1}; no "
-                    "checkpoint holds that step. Start a new run with a lower learning_rate."
-                )
+            has_gradients |= _clip_gradients(run, value) > 0
             with _uninterrupted():
-                _update(run, value.item(), generator)
-            has_learned = has_learned or bool(norm > 0 and recipe.learning_rate > 0)
+                _update(run, recipe, value.item(), generator)
             bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
             bar.update()
             done = step + 1
@@ -195,31 +184,25 @@ def fit[Model: torch.nn.Module](
                 _without_bar(bar, log, done, run.losses[-1])
             if callback and is_first and (done % callback_every == 0 or done == last):
                 _without_bar(bar, callback, done, ema)
-        _processes.wait_for_all()
-    if first < last and not has_learned:
+        _processes.gathered(None)  # so that the checkpoint is there when any process returns
+    if first < last and not (has_gradients and recipe.learning_rate):
         cause = "every gradient was zero" if recipe.learning_rate else "learning_rate is 0"
-        warnings.warn(f"These steps taught the model nothing: {cause}.", stacklevel=2)
+        warn(f"These steps taught the model nothing: {cause}.")
     return Trained(ema, run.losses)
 
 
-def check_options(
-    recipe: Recipe,
-    save_every: int,
-    stop_at: int | None,
-    log: Callable[..., object] | None,
-    callback: Callable[..., object] | None,
-    callback_every: int,
-) -> int:
-    """Return the last step to run. For `fit`, and for its callers before they do slow work."""
-    if not isinstance(recipe, Recipe):
+def checked_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a trainer's arguments that are `fit`'s options. Call it before slow work."""
+    if not isinstance(recipe := arguments["recipe"], Recipe):
         raise ValueError(f"recipe must be a training.Recipe(steps=...), not {recipe!r}.")
-    whole_number("save_every", save_every, 1)
-    whole_number("callback_every", callback_every, 1)
-    if log is not None:
-        _check_function("log", log, "step", "loss")
-    if callback is not None:
-        _check_function("callback", callback, "step", "model")
-    return recipe.steps if stop_at is None else whole_number("stop_at", stop_at, 1, recipe.steps)
+    for name in ("save_every", "callback_every"):
+        whole_number(name, arguments[name], 1)
+    if arguments["stop_at"] is not None:
+        whole_number("stop_at", arguments["stop_at"], 1, recipe.steps)
+    for name, parameters in {"log": ("step", "loss"), "callback": ("step", "model")}.items():
+        if arguments[name] is not None:
+            _check_function(name, arguments[name], *parameters)
+    return {name: arguments[name] for name in fit.__kwdefaults__ or () if name in arguments}
 
 
 def _check_function(name: str, function: Callable[..., object], *arguments: str) -> None:
@@ -262,10 +245,9 @@ def _checked_optimizers(made: object, model: torch.nn.Module, recipe: Recipe) ->
                     "[torch.optim.AdamW(copy.parameters())]."
                 )
             if lr and group.get("lr", lr.default) not in (lr.default, recipe.learning_rate):
-                warnings.warn(
+                warn(
                     f"An optimizer's lr={group['lr']} is not used. Set the recipe's learning_rate, "
-                    'and scale it for a group with "rate_share".',
-                    stacklevel=3,
+                    'and scale it for a group with "rate_share".'
                 )
     return optimizers
 
@@ -280,24 +262,32 @@ def _backward(value: object) -> torch.Tensor:
     return value.detach()
 
 
-def _check_gradients(optimizers: list[Optimizer]) -> None:
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    if all(weight.grad is None for group in groups for weight in group["params"]):
+def _clip_gradients(run: Run, loss: torch.Tensor) -> float:
+    """Return the norm that they had. Raise if an update would do nothing, or do harm."""
+    groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
+    if not run.losses and all(w.grad is None for group in groups for w in group["params"]):
         raise ValueError(
             "No gradient reached the optimizers' weights. fit trains a copy, so compute the loss "
             "with the model that the loss function is given, and check which layers are frozen."
         )
+    norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), run.max_gradient_norm).item()
+    if not math.isfinite(loss.item() + norm):
+        raise ValueError(
+            f"The loss or its gradient turned to NaN or infinity at step {len(run.losses) + 1}; no "
+            "checkpoint holds that step. Start a new run with a lower learning_rate."
+        )
+    return norm
 
 
 @torch.no_grad()
-def _update(run: Run, loss: float, generator: torch.Generator) -> None:
+def _update(run: Run, recipe: Recipe, loss: float, generator: torch.Generator) -> None:
     step, run.is_whole = len(run.losses), False
     for optimizer in run.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = group.get("rate_share", 1.0) * run.recipe.rate(step)
+            group["lr"] = group.get("rate_share", 1.0) * recipe.rate(step)
         optimizer.step()
     # A short memory at first, or the average would long remember the untrained weights.
-    decay = min(run.recipe.ema_decay, (step + 1) / (step + 10))
+    decay = min(recipe.ema_decay, (step + 1) / (step + 10))
     for average, current in zip(run.ema.parameters(), run.model.parameters(), strict=True):
         if average.is_floating_point() or average.is_complex():
             average.lerp_(current, 1 - decay)

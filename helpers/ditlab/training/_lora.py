@@ -4,6 +4,7 @@ import os
 import random
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import batched, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch.nn.functional import mse_loss
 
 from ditlab import diffusion
 from ditlab.common import _images
-from ditlab.common._checks import finite_number, whole_number
+from ditlab.common._checks import finite_number, warn, whole_number
 from ditlab.common._files import PathLike, atomic, data_path
 from ditlab.common._output import progress_bar
 from ditlab.common._weights import read_json
@@ -26,15 +27,16 @@ from ditlab.flux import _pipeline
 from ditlab.flux._inputs import STEP, check_size, prompt_list
 from ditlab.flux._load import host_memory
 from ditlab.flux._pipeline import SETTINGS_KEY, settings_of
-from ditlab.training._checkpoint import weights_as_data
-from ditlab.training._loop import Recipe, check_options, fit
-from ditlab.training._processes import joined, own_rows, wait_for_all
+from ditlab.training._loop import Recipe, checked_options, fit
+from ditlab.training._processes import gathered, joined, own_rows
 from ditlab.vae import encode
 
 _FILE = "pytorch_lora_weights.safetensors"  # where diffusers looks in a folder
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _KEEP_WEIGHT = 0.6
 _LARGE_WIDTH = 1024  # the mini's is 192, and FLUX.1's 3072
+# Not Muon, which teaches such thin matrices more slowly.
+_ADAM = partial(torch.optim.AdamW, betas=(0.9, 0.99), weight_decay=0, foreach=True)
 
 
 class Lora(NamedTuple):
@@ -99,8 +101,8 @@ def train_lora(
         name: the adapter's name in `pipe`. An earlier one of that name is replaced.
         callback: gets the step's number, and a pipeline with the adapter as it is by then.
     """
+    options = checked_options(locals())
     _check_trainable(pipe)
-    check_options(recipe, save_every, stop_at, log, callback, callback_every)
     # peft keeps adapters as the attributes of a module, so "train" and "keys" are taken.
     if not isinstance(name, str) or not name or "." in name or hasattr(torch.nn.ModuleDict(), name):
         raise ValueError(
@@ -121,12 +123,15 @@ def train_lora(
     texts = _encode_prompts(plain, prompts)
     new = _Examples(diffusion.pack(encode(plain.vae, images, progress=progress)), *texts)
     kept = _draw_kept(plain, _mini_prompts(plain) if keep is None else keep, grid, progress)
-    data = [*new, *(kept or ()), weights_as_data(plain.transformer)]
+    model = plain.transformer
+    # The loss reads the frozen model as it reads data, so the start of each matrix counts as such.
+    starts = [w.detach().flatten()[:256].float().cpu() for w in model.parameters() if w.ndim > 1]
+    data = [*new, *(kept or ()), torch.nn.utils.rnn.pad_sequence(starts, batch_first=True)]
     if guidance != usual:  # as a whole number, which a checkpoint compares exactly
         data.append(torch.tensor([round(1000 * guidance)]))
-    model = plain.transformer
     layers = add_lora(model, rank, seed=recipe.seed)
     pairs = ([layer.lora_A["default"], layer.lora_B["default"]] for layer in layers.values())
+    untrained = torch.nn.ModuleList(map(torch.nn.ModuleList, pairs))
 
     def use(adapter: torch.nn.ModuleList) -> None:
         """`fit` copies what it trains, so it gets the adapter alone, whose copy is put in here."""
@@ -152,20 +157,8 @@ def train_lora(
             callback(step, plain)
 
     with joined() as is_first:
-        trained = fit(
-            torch.nn.ModuleList(map(torch.nn.ModuleList, pairs)),
-            loss,
-            recipe,
-            data=data,
-            optimizers=_adam,
-            checkpoint=checkpoint,
-            save_every=save_every,
-            stop_at=stop_at,
-            callback=preview,
-            callback_every=callback_every,
-            log=log,
-            progress=progress,
-        )
+        options |= {"optimizers": lambda copy: _ADAM(copy.parameters()), "callback": preview}
+        trained = fit(untrained, loss, recipe, data=data, **options)
         weights = {
             f"transformer.{path}.lora_{side}.weight": part.weight.detach().cpu()
             for path, pair in zip(layers, trained.model, strict=True)
@@ -174,7 +167,7 @@ def train_lora(
         lora = Lora(weights, trained.losses)
         if adapter_file and is_first:
             lora.save(adapter_file)
-        wait_for_all()
+        gathered(None)  # so that the file is there when any process returns
     _activate(pipe, lora, name)
     return lora
 
@@ -193,9 +186,7 @@ def add_lora(
         for key, weight in module.named_parameters(recurse=False):
             if weight.requires_grad:
                 setattr(module, key, torch.nn.Parameter(weight.detach(), requires_grad=False))
-    paths = [
-        path for path, part in transformer.named_modules() if isinstance(part, torch.nn.Linear)
-    ]
+    paths = [path for path, m in transformer.named_modules() if isinstance(m, torch.nn.Linear)]
     if not every_layer:
         paths = [path for path in paths if "transformer_blocks." in path] + ["context_embedder"]
     with torch.random.fork_rng([], device_type="cpu"):
@@ -251,13 +242,6 @@ def _batch(
     return (noisy, sigma, examples.states[text], examples.pooled[text]), noise - clean
 
 
-def _adam(adapter: torch.nn.Module) -> list[torch.optim.Optimizer]:
-    """Not Muon, which teaches such thin matrices more slowly."""
-    return [
-        torch.optim.AdamW(adapter.parameters(), betas=(0.9, 0.99), weight_decay=0, foreach=True)
-    ]
-
-
 def _check_trainable(pipe: FluxPipeline) -> None:
     _pipeline.check_pipeline(pipe)
     _pipeline.refuse_gguf(pipe, "train_lora", "Train on the plain model, then load the LoRA here.")
@@ -279,10 +263,8 @@ def _adapter_file(checkpoint: Path) -> Path:
     """Only torch's suffixes are replaced, so that lr0.01 and lr0.02 keep an adapter each."""
     stem = str(checkpoint.with_suffix("") if checkpoint.suffix in _TORCH_SUFFIXES else checkpoint)
     file = Path(f"{stem}.lora.safetensors")
-    twins = [Path(stem + suffix) for suffix in ("", *_TORCH_SUFFIXES)]
-    if file.is_dir() or (
-        file.exists() and not checkpoint.exists() and any(map(Path.is_file, twins))
-    ):
+    has_twin = any(Path(stem + suffix).is_file() for suffix in ("", *_TORCH_SUFFIXES))
+    if file.is_dir() or (file.exists() and has_twin and not checkpoint.exists()):
         raise FileExistsError(
             f"{file} is not this run's to replace. Choose another checkpoint name."
         )
@@ -297,15 +279,13 @@ def _notice_recipe(pipe: FluxPipeline, recipe: Recipe, grid: tuple[int, int]) ->
     activations = tokens * model.inner_dim * (config.num_layers + config.num_single_layers + 50)
     weights = sum(getattr(part, "num_parameters", int)() for part in pipe.components.values())
     needed = (weights + activations) * model.dtype.itemsize
-    room = (
-        torch.cuda.mem_get_info(model.device)[1] if model.device.type == "cuda" else host_memory()
-    )
+    is_on_gpu = model.device.type == "cuda"
+    room = torch.cuda.mem_get_info(model.device)[1] if is_on_gpu else host_memory()
     if model.inner_dim > _LARGE_WIDTH and (recipe.learning_rate > 1e-3 or needed > 0.9 * room):
-        warnings.warn(
+        warn(
             f"This recipe has learning_rate={recipe.learning_rate}, and its batch_size of "
             f"{recipe.batch_size} needs about {needed / 1e9:.0f} of the {room / 1e9:.0f} GB here. "
-            "For a model this large, start from batch_size=1 and learning_rate=1e-4.",
-            stacklevel=3,
+            "For a model this large, start from batch_size=1 and learning_rate=1e-4."
         )
 
 
@@ -333,10 +313,10 @@ def _read(
         if len(given := prompt_list(prompts)) != len(images):
             raise ValueError(f"There are {len(images)} pictures but {len(given)} prompts.")
         if any(old not in (None, new) for old, new in zip(captions, given, strict=True)):
-            warnings.warn("The list of prompts is used, and not the captions.", stacklevel=3)
+            warn("The list of prompts is used, and not the captions.")
         return images, given
     elif all(captions):
-        warnings.warn(f"Every picture has a caption, so {prompts!r} is unused.", stacklevel=3)
+        warn(f"Every picture has a caption, so {prompts!r} is unused.")
     return images, prompt_list([caption or prompts for caption in captions])
 
 
@@ -385,10 +365,9 @@ def _draw_kept(
 
 def _activate(pipe: FluxPipeline, lora: Lora, name: str) -> None:
     if others := [other for other in pipe.get_active_adapters() if other != name]:
-        warnings.warn(
+        warn(
             f"The LoRA was trained without {', '.join(map(repr, others))}, which is now turned "
-            "off. pipe.set_adapters turns on several at once.",
-            stacklevel=3,
+            "off. pipe.set_adapters turns on several at once."
         )
     if any(name in names for names in pipe.get_list_adapters().values()):
         pipe.delete_adapters(name)

@@ -8,9 +8,8 @@ exception. NCCL would end the process instead, so it starts only once all have a
 """
 
 import atexit
-import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -18,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import send_to_device
 
 from ditlab.common._checks import whole_number
 from ditlab.training._checkpoint import Run, same_data, sketches
@@ -80,23 +80,23 @@ def _or_else(message: str) -> Iterator[None]:
         raise ConnectionError(f"{message} torch says: {error}") from error
 
 
-def _gathered(value: object) -> list[Any]:
-    """Return every process's value, which may hold tensors and plain values."""
-    torch.save(value, buffer := io.BytesIO())
-    found: list[Any] = [None] * dist.get_world_size()
+def gathered(value: object) -> list[Any]:
+    """Wait for all processes, and return each one's value, with any tensors on the CPU."""
+    if _peers.get() is None:
+        return [value]
+    values = [None] * dist.get_world_size()
     with _or_else(_PEER_IS_GONE):
-        dist.all_gather_object(found, buffer.getvalue(), _peers.get())
-    # They are pickles from this run's own processes, as all_gather_object's are.
-    return [torch.load(io.BytesIO(saved), "cpu", weights_only=False) for saved in found]
+        dist.all_gather_object(values, send_to_device(value, "cpu"), _peers.get())
+    return values
 
 
-def check_same_run(run: Run, last: int, data: Sequence[torch.Tensor]) -> None:
+def check_same_run(run: Run, last: int) -> None:
     if _peers.get() is None:
         return
     shapes = [(tuple(p.shape), p.requires_grad) for p in run.model.parameters()]
-    settings, sketch = repr((run.recipe, run.max_gradient_norm, last, shapes)), sketches(data)
-    found = _gathered((settings, sketch))
-    if any(theirs != settings or not same_data(found[0][1], rows) for theirs, rows in found):
+    settings = gathered(repr((run.recipe, run.max_gradient_norm, last, shapes)))
+    first, *others = gathered(sketches(run.data))
+    if len(set(settings)) > 1 or not all(same_data(first, other) for other in others):
         raise ValueError(
             "These processes were given different models, recipes or data. Give each the same: "
             "training splits every batch among them by itself."
@@ -106,22 +106,20 @@ def check_same_run(run: Run, last: int, data: Sequence[torch.Tensor]) -> None:
 @contextmanager
 def following_the_first(run: Run) -> Iterator[None]:
     """Give every process the first one's run as the block leaves it, or tell them it failed."""
-    if _peers.get() is None:
-        yield
-        return
     try:
         yield
     except Exception as error:
-        _gathered(str(error))
+        gathered(str(error))
         raise
     parts: list[Any] = [run.model, run.ema, *run.optimizers]
-    own = None if rank() else ([part.state_dict() for part in parts], run.random_state, run.losses)
-    if isinstance(state := _gathered(own)[0], str):
-        raise ValueError(f"The first process could not start this run: {state}")
-    if rank():
-        states, run.random_state, run.losses = state
-        for part, saved in zip(parts, states, strict=True):
-            part.load_state_dict(saved)
+    if rank() == 0:
+        gathered(([part.state_dict() for part in parts], run.random_state, run.losses))
+    elif isinstance(first := gathered(None)[0], str):
+        raise ValueError(f"The first process could not start this run: {first}")
+    else:
+        states, run.random_state, run.losses = first
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
 
 
 def average(loss: torch.Tensor, model: torch.nn.Module) -> torch.Tensor:
@@ -144,8 +142,3 @@ def average(loss: torch.Tensor, model: torch.nn.Module) -> torch.Tensor:
         for pending in [dist.all_reduce(p.grad, async_op=True) for p in used]:
             pending.wait()
     return totals[0] / size
-
-
-def wait_for_all() -> None:
-    if _peers.get() is not None:
-        _gathered(None)
