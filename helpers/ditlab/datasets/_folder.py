@@ -1,22 +1,25 @@
-"""Read a folder of pictures as people really keep them."""
+"""Read a folder of pictures, with their classes and captions, as people really keep them."""
 
+import csv
 import fnmatch
+import io
+import json
+import os
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from PIL import Image, ImageOps
 
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import warn, whole_number
 from ditlab.common._files import PathLike
 from ditlab.common._images import upright
 from ditlab.common._output import progress_bar
-from ditlab.datasets._captions import read_captions
-from ditlab.dit._labels import CLASS_NAMES_KEY, FOLDERS_IN_USE
+from ditlab.datasets._labels import folder_labels
 
 type Classes = dict[str, list[Path]]
 
@@ -35,13 +38,9 @@ MAX_PIXELS = 500_000_000
 _NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Pictures that Pillow cannot read. They count as pictures, so that they stop the run.
 _FOREIGN = {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
-# Tensor operations that choose, reorder or copy values, and never change one.
-_KEEP_VALUES = """
-    __getitem__ __deepcopy__ clone detach contiguous to cpu cuda pin_memory type long int float
-    cat concat concatenate hstack stack split tensor_split chunk unbind narrow select index_select
-    masked_select gather take sort unique flip roll repeat repeat_interleave tile expand view
-    reshape flatten ravel squeeze unsqueeze
-""".split()  # noqa: SIM905
+_CAPTION_SUFFIXES, _NOTES = (".txt", ".caption"), ("readme", "license", "licence", "notice")
+_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_COLUMNS = ("text", "caption", "prompt")
 
 
 class Pictures(NamedTuple):
@@ -55,7 +54,7 @@ class Pictures(NamedTuple):
     @property
     def captions(self) -> list[str | None]:
         """Each picture's, from the .txt file beside it or from metadata.jsonl, or else None."""
-        return read_captions(self.paths)
+        return _read_captions(self.paths)
 
 
 def read_folder(
@@ -73,9 +72,7 @@ def read_folder(
     size = whole_number("size", size, 1)
     if size % 16 and size > 64:  # a smaller one is for a pixel DiT, and meets no VAE
         raise ValueError(f"size must be a multiple of 16, such as {size // 16 * 16}, not {size}.")
-    classes, notices = _find_classes(Path(folder).expanduser(), as_is)
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
+    classes = _find_classes(Path(folder).expanduser(), as_is)
     paths = [path for files in classes.values() for path in files]
     images, problems = [], []
     with progress_bar("Reading", len(paths), progress) as bar:
@@ -91,119 +88,76 @@ def read_folder(
             f"again as JPEG or PNG:{''.join(problems[:20])}"
         )
     numbers = [number for number, files in enumerate(classes.values()) for _ in files]
-    labels = _named(torch.tensor(numbers), list(classes))
-    FOLDERS_IN_USE[id(labels), tuple(classes)] = labels
-    return Pictures(images, labels, list(classes), paths)
+    return Pictures(images, folder_labels(numbers, list(classes)), list(classes), paths)
 
 
-class FolderLabels(torch.Tensor):
-    """Class numbers that keep their folder's class names as they are filtered, shuffled or joined.
-
-    Any other operation, such as arithmetic, gives a plain tensor of bare numbers.
-    """
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, first = func.__name__, args[0] if args else None
-        parts: Sequence[Any] = first if isinstance(first, list | tuple) else [first]
-        folders = [getattr(part, CLASS_NAMES_KEY, None) or [] for part in parts]
-        classes = folders[0] if folders and all(folders) else None
-        is_in_place = re.fullmatch(r"__setitem__|__i(add|sub|mul)__|[a-z][a-z_]*_", name)
-        if classes and name in _KEEP_VALUES and any(other != classes for other in folders):
-            classes = [*dict.fromkeys(c for folder in folders for c in folder)]
-            args = ([_renumbered(part, classes) for part in parts], *args[1:])
-        elif name in ("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"):
-            args = (_named(first, classes, torch.Tensor), *args[1:])  # so that torch.load opens it
-        elif classes and is_in_place and getattr(args[-1], CLASS_NAMES_KEY, None) != classes:
-            setattr(first, CLASS_NAMES_KEY, None)
-        result = torch.Tensor.__torch_function__(func, (), args, kwargs)
-        if not classes or name not in _KEEP_VALUES:
-            return result
-        if isinstance(result, tuple):  # after the values of sort and unique come their indices
-            count = 1 if name in ("sort", "unique") else len(result)
-            return type(result)([*(_named(x, classes) for x in result[:count]), *result[count:]])
-        return _named(result, classes) if type(result) is torch.Tensor else result
+# Which folders are the classes
 
 
-def _named(numbers: Any, classes: list[str] | None, kind: type = FolderLabels) -> torch.Tensor:
-    labels: torch.Tensor = numbers.as_subclass(kind)
-    setattr(labels, CLASS_NAMES_KEY, classes)
-    return labels
-
-
-def _renumbered(labels: torch.Tensor, classes: list[str]) -> torch.Tensor:
-    numbers = [classes.index(name) for name in getattr(labels, CLASS_NAMES_KEY)]
-    return torch.tensor(numbers).to(labels)[labels.long()]
-
-
-def _find_classes(root: Path, as_is: bool) -> tuple[Classes, list[str]]:
-    """Return each class's files, and what the user should be told."""
+def _find_classes(root: Path, as_is: bool) -> Classes:
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder at {root.absolute()}. Check the path.")
     left_out: list[str] = []
     folders, loose = _entries(root, left_out)
     found = {sub.name: _pictures_under(sub, [root.resolve()], left_out) for sub in folders}
     classes = {name: files for name, files in found.items() if files}
-    if loose and classes:
+    if left_out:
+        warn(f"Left out: {_some(left_out)}")
+    if not classes:
+        if not loose:
+            raise ValueError(f"{root} holds no pictures. Add JPEG or PNG files.")
+        return {root.resolve().name: loose}
+    if loose:
         raise ValueError(
             f"{root} has class folders, such as {next(iter(classes))}, and also pictures outside "
             f"them, such as {loose[0].name}. Move each of those into its class's folder."
         )
-    notices = [f"Left out: {_some(left_out)}"] if left_out else []
-    if not loose and not classes:
-        raise ValueError(" ".join([f"{root} holds no pictures. Add JPEG or PNG files.", *notices]))
-    if classes and (empty := sorted(found.keys() - classes.keys())):
-        notices.append(f"Left out folders with no pictures: {_some(empty)}")
-    if loose:
-        return {root.resolve().name: loose}, notices
-    classes = classes if as_is else _without_regularisation(root, classes, notices)
+    if empty := found.keys() - classes:
+        warn(f"Left out folders with no pictures: {_some(empty)}")
+    classes = classes if as_is else _without_regularisation(root, classes)
     _check_no_picture_is_shared(classes)
-    return (classes, notices) if as_is else _second_look(root, classes, notices)
+    return classes if as_is else _second_look(root, classes)
 
 
-def _without_regularisation(root: Path, classes: Classes, notices: list[str]) -> Classes:
-    folders = {file.parent.relative_to(root) for files in classes.values() for file in files}
-    folders |= {above for folder in folders for above in folder.parents}
+def _without_regularisation(root: Path, classes: Classes) -> Classes:
+    folders = {f for name in classes for x in classes[name] for f in x.relative_to(root).parents}
     found = {root / f for f in folders if re.fullmatch(_REGULARISATION, f.name.casefold())}
     kept = {name: [f for f in classes[name] if found.isdisjoint(f.parents)] for name in classes}
     if not found or not any(kept.values()):
         return classes
-    notices.append(
-        f"Left out {_some(sorted(map(str, found)))}: regularisation pictures show what the subject "
-        "is not. Training's keep does their job. If they are a class, pass as_is=True."
+    warn(
+        f"Left out {_some(map(str, found))}: regularisation pictures show what the subject is "
+        "not. Training's keep does their job. If they are a class, pass as_is=True."
     )
     return {name: files for name, files in kept.items() if files}
 
 
-def _second_look(root: Path, classes: Classes, notices: list[str]) -> tuple[Classes, list[str]]:
+def _second_look(root: Path, classes: Classes) -> Classes:
     """The subfolders may be splits, or one wrapper, with the real classes a level further down."""
     # Each subfolder's own subfolders with pictures. "" stands for pictures directly in it.
     below = {
         name: {"".join(file.relative_to(root / name).parts[:-1][:1]) for file in files}
         for name, files in classes.items()
     }
-    nested = [name for name in classes if "" not in below[name]]
     if splits := _splits(below):
         train = next((name for name in splits if "train" in name.casefold()), splits[0])
         raise ValueError(
             f"{root} holds the splits {', '.join(splits)}, not classes. Pass one of them, such as "
             f"{root / train}. If they are classes, pass as_is=True."
         )
-    first, *others = classes
-    if not others and nested:
-        inner, more = _find_classes(root / first, as_is=False)
-        notice = (
+    (first, inside), *others = below.items()
+    if not others and "" not in inside:
+        classes = _find_classes(root / first, as_is=False)
+        warn(
             f"{root} holds only the folder {first}, so the classes are taken from inside it: "
-            f"{_some([*inner])}. To make {first} the one class, pass as_is=True."
+            f"{_some(classes)}. To make {first} the one class, pass as_is=True."
         )
-        return inner, [*dict.fromkeys([*notices, notice, *more])]
-    alike = len(nested) == len(classes) and all(below[name] == below[first] for name in others)
-    if len(inside := sorted(below[first] - {""})) > 1 and (alike or not others):
-        notices.append(
-            f"{root} is read as the classes {_some([*classes])}. If {_some(inside)} are the "
-            f"classes, pass a folder such as {root / first}. If not, pass as_is=True."
+    elif len(inner := inside - {""}) > 1 and all(found == inner == inside for _, found in others):
+        warn(
+            f"{root} is read as the classes {_some(classes)}. If {_some(inner)} are the classes, "
+            f"pass a folder such as {root / first}. If not, pass as_is=True."
         )
-    return classes, notices
+    return classes
 
 
 def _splits(below: dict[str, set[str]]) -> list[str]:
@@ -264,8 +218,12 @@ def _check_no_picture_is_shared(classes: Classes) -> None:
                 )
 
 
-def _some(names: list[str]) -> str:
+def _some(names: Iterable[str]) -> str:
+    names = sorted(names)
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+
+
+# Pictures
 
 
 def _is_picture(path: Path) -> bool:
@@ -307,3 +265,81 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     finally:
         Image.MAX_IMAGE_PIXELS = limit
+
+
+# Captions: in a file beside each picture, or in a table, as the Hub's sets have
+
+
+def _read_captions(pictures: list[Path]) -> list[str | None]:
+    captions, unread = _captions_beside(pictures)
+    numbers = {_place(picture): number for number, picture in enumerate(pictures)}
+    folders = {above for picture in pictures for above in _absolute(picture).parents}
+    tables = [folder / name for folder in sorted(folders, reverse=True) for name in _TABLES]
+    for table in filter(Path.is_file, tables):  # the nearest first
+        try:
+            rows = _rows(table)
+        except (ValueError, OSError, csv.Error) as error:
+            unread.append(f"{table} ({error})")
+            continue
+        for name, text in rows:
+            number = numbers.get(_place(table.parent / name))
+            if number is not None and text and captions[number] in (None, text):
+                captions[number] = text
+            elif number is not None or not (table.parent / name).exists():
+                unread.append(f"{name} in {table.name}")  # empty, a second one, or for no file
+    if unread:
+        warn(
+            f"Not read as captions: {_some(unread)}. A picture has one caption: in a .txt file "
+            'with its name, or else in metadata.jsonl, as {"file_name": ..., "text": ...}.'
+        )
+    return captions
+
+
+def _captions_beside(pictures: list[Path]) -> tuple[list[str | None], list[str]]:
+    """Return the text of `a.txt` or `a.png.txt` for each `a.png`, and the files left over."""
+    by_stem: dict[tuple[Path, str], list[Path]] = {}
+    for file in sorted(f for folder in {p.parent for p in pictures} for f in folder.iterdir()):
+        if file.suffix.lower() in _CAPTION_SUFFIXES and not file.name.startswith("."):
+            by_stem.setdefault((file.parent, _place(file.with_suffix(""))), []).append(file)
+    captions, unused = [], {file for files in by_stem.values() for file in files}
+    for path in pictures:
+        stems = {_place(path), _place(path.with_suffix(""))}
+        files = sorted(file for stem in stems for file in by_stem.get((path.parent, stem), []))
+        if len(texts := {" ".join(_text(file).split()) for file in files}) > 1:
+            raise ValueError(f"{files[0]} and {files[1].name} both caption {path.name}. Keep one.")
+        captions.append(texts.pop() if texts else None)
+        unused.difference_update(files)
+    return captions, [file.name for file in unused if file.stem.casefold() not in _NOTES]
+
+
+def _rows(table: Path) -> list[tuple[str, str]]:
+    """Return each row's path, from the table's folder, and its caption."""
+    if table.suffix == ".parquet":
+        raise ValueError("save it as metadata.jsonl")
+    lines = io.StringIO(_text(table))
+    is_csv = table.suffix == ".csv"
+    rows = list(csv.DictReader(lines) if is_csv else map(json.loads, filter(str.strip, lines)))
+    if not all(isinstance(row, dict) and isinstance(row.get("file_name"), str) for row in rows):
+        raise ValueError("a row has no file_name")
+    if not (column := next((c for c in _COLUMNS if any(c in row for row in rows)), None)):
+        raise ValueError(f"it has none of the columns {', '.join(_COLUMNS)}")
+    texts = [" ".join(row[column].split()) if type(row.get(column)) is str else "" for row in rows]
+    return list(zip((row["file_name"].replace("\\", "/") for row in rows), texts, strict=True))
+
+
+def _absolute(path: Path) -> Path:
+    """Not `resolve`: in the Hub's cache, equal pictures are links to one file."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _place(path: Path) -> str:
+    return unicodedata.normalize("NFC", str(_absolute(path))).casefold()
+
+
+def _text(file: Path) -> str:
+    text = file.read_text(encoding="utf-8-sig", errors="replace")
+    if "\ufffd" in text or "\0" in text or text.startswith("{\\rtf"):
+        raise ValueError(f"{file} is not plain text in UTF-8. Save it again as that.")
+    if not text.strip():
+        raise ValueError(f"{file} is empty. Write the picture's caption in it, or remove it.")
+    return text
