@@ -169,10 +169,7 @@ def read(folder: Path) -> tuple[Manifest, dict[str, Path]]:
         paths[role] = path = folder / entry["path"]
         if not path.is_file():
             raise FileNotFoundError(f"{path} is missing. {_AGAIN}")
-        if (size := path.stat().st_size) < entry["bytes"]:
-            raise ValueError(
-                f"{path} is cut off, at {size:,} of {entry['bytes']:,} bytes. {_AGAIN}"
-            )
         if _file_hash(path) != entry["sha256"]:
-            raise ValueError(f"{path} has been altered: its checksum differs. {_AGAIN}")
+            fault = "is cut off" if path.stat().st_size < entry["bytes"] else "has been altered"
+            raise ValueError(f"{path} {fault}: its checksum differs. {_AGAIN}")
     return manifest, paths

@@ -1,7 +1,6 @@
 """Turn prompts or labels into pictures with a bundle's exported functions."""
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from ditlab import diffusion
-from ditlab.common._checks import seed_numbers
+from ditlab.common._checks import seed_numbers, warn
 from ditlab.common._devices import jax_device, jax_platform
 from ditlab.common._files import PathLike
 from ditlab.common._images import to_pictures
@@ -42,19 +41,14 @@ class _Loaded:
             self._manifest, files = _bundle.read(folder)
             if (found := self._manifest.get("kind", "flux")) != kind:  # version 1 has only Flux
                 raise ValueError(f"{source} holds a {found} bundle. Open it with deploy.load.")
-            device, arrays = (
-                _device(source, self._manifest["platforms"]),
-                load_file(files["weights"]),
-            )
+            device = _device(source, self._manifest["platforms"])
+            arrays = load_file(files["weights"])
             self._weights: dict[str, dict[str, jax.Array]] = {}
             for key in [*arrays]:
                 model, _, name = key.partition("/")
                 self._weights.setdefault(model, {})[name] = jax.device_put(arrays.pop(key), device)
-            self._run = {
-                role: self._function(path)
-                for role, path in files.items()
-                if path.suffix == ".jaxexport"
-            }
+            functions = [role for role in files if files[role].suffix == ".jaxexport"]
+            self._run = {role: self._function(files[role]) for role in functions}
             self._tokenizers = {
                 name: Tokenizer.from_file(str(files[f"{name.lower()}_tokenizer"]))
                 for name in (("CLIP", "T5") if kind == "flux" else ())
@@ -92,7 +86,7 @@ def _device(source: PathLike, platforms: list[str]) -> jax.Device:
     )
     if "cpu" not in platforms:
         raise ValueError(problem)
-    warnings.warn(f"{problem} Until then it runs on the CPU.", stacklevel=5)
+    warn(f"{problem} Until then it runs on the CPU.")
     return jax.local_devices(backend="cpu")[0]
 
 

@@ -66,7 +66,7 @@ class _ConstantsToJax(TorchFunctionMode):
     """Move a CPU tensor made in `forward`, such as an index, to JAX as it meets a JAX one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = _leaves([*args, *(kwargs or {}).values()])
+        leaves, structure = jax.tree.flatten((args, kwargs or {}))
         if not any(map(_is_constant, leaves)) or not any(isinstance(x, _ON_JAX) for x in leaves):
             return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
@@ -75,11 +75,8 @@ class _ConstantsToJax(TorchFunctionMode):
                 f"This module writes ({name}) into a tensor that it made on the CPU, which JAX "
                 "cannot follow. Make that tensor with device=x.device."
             )
-        return func(*_moved(args), **{key: _moved(x) for key, x in (kwargs or {}).items()})
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [x for item in value for x in _leaves(item)] if type(value) in (list, tuple) else [value]
+        args, kwargs = structure.unflatten([_moved(x) if _is_constant(x) else x for x in leaves])
+        return func(*args, **kwargs)
 
 
 def _is_constant(value: Any) -> bool:
@@ -87,13 +84,9 @@ def _is_constant(value: Any) -> bool:
     return type(value) is torch.Tensor and value.is_cpu and value.ndim > 0
 
 
-def _moved(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_moved, value))
-    if not _is_constant(value):
-        return value
+def _moved(constant: torch.Tensor) -> torch.Tensor:
     with jax.ensure_compile_time_eval():  # a mask's values must be known while tracing
-        return interop.torch_view(jnp.asarray(_array(value)))
+        return interop.torch_view(jnp.asarray(_array(constant)))
 
 
 def precision_of(weights: Arrays) -> AbstractContextManager[None]:

@@ -36,7 +36,7 @@ _SCHEDULE = (
     *("base_image_seq_len", "max_image_seq_len"),
 )
 _OTHER_SCHEDULES = (
-    *("invert_sigmas", "shift_terminal"),
+    *("invert_sigmas", "shift_terminal", "time_shift_type"),
     *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
 )
 
@@ -65,8 +65,8 @@ def export(
         platforms: some of "cpu", "cuda", "rocm" and "tpu". By default, this machine's.
     """
     stages, sizes, config = Stages(pipe), _checked_sizes(sizes), pipe.scheduler.config
-    odd = [key for key in _OTHER_SCHEDULES if config.get(key)]
-    if odd := odd + ["time_shift_type"] * (config.time_shift_type != "exponential"):
+    odd = [key for key in _OTHER_SCHEDULES if config.get(key) not in (None, False, "exponential")]
+    if odd:
         raise ValueError(
             f"A bundle holds only Flux's own shifted Euler schedule, not one with {odd[0]}="
             f"{config[odd[0]]!r}. Restore the pipeline's own scheduler."
@@ -90,9 +90,8 @@ def export(
     text = [states, np.zeros((1, model.pooled_projection_dim), stages.dtype)]
     for height, width in sizes:
         notice_size(stages.settings, height, width)
-        x = {
-            "latents": np.zeros((1, height // STEP, width // STEP, model.in_channels), stages.dtype)
-        }
+        shape = 1, height // STEP, width // STEP, model.in_channels
+        x = {"latents": np.zeros(shape, stages.dtype)}
         inputs = x | {"text": text, "sigmas": np.zeros(2, np.float32), "guidance": np.float32(0)}
         functions[f"step_{height}x{width}"] = _Function(stages.step, ["transformer"], inputs)
         functions[f"decode_{height}x{width}"] = _Function(stages.decode, ["vae"], x)

@@ -1,7 +1,6 @@
 """Flux on JAX: what can be ported, its stages as pure functions, and a pipeline made of them."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ditlab import diffusion
-from ditlab.common._checks import whole_number
+from ditlab.common._checks import warn, whole_number
 from ditlab.common._devices import jax_device
 from ditlab.common._images import to_pictures
 from ditlab.flux._files import MODELS
@@ -40,8 +39,6 @@ def _check_portable(pipe: diffusers.FluxPipeline) -> None:
         raise ValueError("This pipeline is offloaded. Load it with load_flux(..., device='cpu').")
     if getattr(pipe, "token_range", None):
         raise ValueError("This pipeline is compiled for torch. Pass the one it was made from.")
-    if 2 * pipe.vae_scale_factor != STEP:
-        raise ValueError(f"Flux's VAE shrinks by 8, and this one by {pipe.vae_scale_factor}.")
     if feature := next(_unported(pipe), None):
         raise ValueError(
             f"The JAX port does not reproduce {feature}. Undo that, or use the torch pipeline."
@@ -60,6 +57,8 @@ def _unported(pipe: diffusers.FluxPipeline) -> Iterator[str]:
             yield f"the scheduler's {key}={value!r}"
     if not isinstance(pipe.vae, diffusers.AutoencoderKL | diffusers.AutoencoderTiny):
         yield f"a VAE of the class {type(pipe.vae).__name__}"
+    if 2 * pipe.vae_scale_factor != STEP:
+        yield f"a VAE that shrinks by {pipe.vae_scale_factor}, where Flux's does by 8"
     if getattr(pipe.vae, "use_tiling", False):
         yield "the VAE's enable_tiling()"
     for name in MODELS:
@@ -81,20 +80,19 @@ class Stages:
     def __init__(self, pipe: diffusers.FluxPipeline) -> None:
         self.settings = settings_of(pipe)
         _check_portable(pipe)
-        modules = {"clip": pipe.text_encoder, "t5": pipe.text_encoder_2}
-        self.weights: dict[str, Arrays] = {}
-        self._apply = {}
-        for name, module in (modules | {"transformer": pipe.transformer}).items():
-            self.weights[name], self._apply[name] = as_function(module)
-        self.weights["vae"], self._decode = as_decoder(pipe.vae)
-        self.dtype = next(iter(self.weights["transformer"].values())).dtype
+        clip, self._clip = as_function(pipe.text_encoder)
+        t5, self._t5 = as_function(pipe.text_encoder_2)
+        transformer, self._transformer = as_function(pipe.transformer)
+        vae, self._decode = as_decoder(pipe.vae)
+        self.weights = {"clip": clip, "t5": t5, "transformer": transformer, "vae": vae}
+        self.dtype = next(iter(transformer.values())).dtype
         self.channels = pipe.transformer.config.in_channels // 4
         self._guided = pipe.transformer.config.guidance_embeds
 
     def embed(self, weights: Arrays, clip_ids: Array, t5_ids: Array) -> list[Array]:
         """Token ids (n, length) -> T5's states (n, length, width) and CLIP's vector (n, width)."""
-        states = self._apply["t5"](weights["t5"], t5_ids)
-        pooled = self._apply["clip"](weights["clip"], clip_ids, pick="pooler_output")
+        states = self._t5(weights["t5"], t5_ids)
+        pooled = self._clip(weights["clip"], clip_ids, pick="pooler_output")
         return [states.astype(self.dtype), pooled.astype(self.dtype)]
 
     def step(
@@ -107,7 +105,7 @@ class Stages:
     ) -> Array:
         """Take packed latents (n, rows, columns, 4 * channels) from sigmas[0] to sigmas[1]."""
         count, rows, columns, _ = latents.shape
-        velocity = self._apply["transformer"](
+        velocity = self._transformer(
             weights["transformer"],
             hidden_states=latents.reshape(count, rows * columns, -1),
             encoder_hidden_states=text[0],
@@ -173,10 +171,9 @@ class JaxFlux:
             if array.is_fully_replicated
         ]
         if copied and self._mesh.shape["model"] > 1:
-            warnings.warn(
+            warn(
                 f"Only {self.sharded_share['transformer']:.0%} of the transformer is sharded. "
-                f"Every device holds all of {copied[0]}, and of {len(copied) - 1} such matrices.",
-                stacklevel=4,
+                f"Every device holds all of {copied[0]}, and of {len(copied) - 1} such matrices."
             )
 
     def _loop(

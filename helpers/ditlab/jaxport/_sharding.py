@@ -16,21 +16,18 @@ type Rules = Callable[[str], PartitionSpec]
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-permute")
 
 # A torch matrix is (outputs, inputs). The first layer of a pair is split by output and the second
-# by input, so that only the pair's result has to be summed. Each rule lists ends of layers' names.
-_BY_OUTPUT = {
-    "attention in": ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"),
-    "MLP up": ("net.0.proj", "proj_mlp"),
-    "T5 attention in": (".q", ".k", ".v"),
-    "T5 MLP up": (".wi", ".wi_0", ".wi_1"),
-}
-_BY_INPUT = {
-    "attention out": ("to_out.0", "to_add_out"),
-    "MLP down": ("net.2",),
-    "single block out": (".proj_out",),  # not the model's last layer, which has no dot
-    "adaLN": (".linear",),
-    "T5 attention out": (".o",),
-    "T5 MLP down": (".wo",),
-}
+# by input, so that only the pair's result has to be summed. These are ends of layers' names.
+_BY_OUTPUT = (
+    *("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"),  # into attention
+    *("net.0.proj", "proj_mlp"),  # into an MLP
+    *(".q", ".k", ".v", ".wi", ".wi_0", ".wi_1"),  # into T5's
+)
+_BY_INPUT = (
+    *("to_out.0", "to_add_out", "net.2"),  # out of attention, and of an MLP
+    ".proj_out",  # out of a single block; not the model's last layer, which has no dot
+    ".linear",  # adaLN
+    *(".o", ".wo"),  # out of T5's
+)
 
 
 def partition_spec(name: str) -> PartitionSpec:
@@ -41,9 +38,9 @@ def partition_spec(name: str) -> PartitionSpec:
     layer, _, kind = name.replace(".base_layer.", ".").rpartition(".")
     # A LoRA is B @ A. B has the layer's outputs and A its inputs, so only one of them is split.
     layer, _, lora = layer.partition(".lora_")
-    if any(map(layer.endswith, _BY_OUTPUT.values())) and lora[:1] in ("", "B"):
+    if layer.endswith(_BY_OUTPUT) and lora[:1] in ("", "B"):
         return PartitionSpec("model")
-    if any(map(layer.endswith, _BY_INPUT.values())) and lora[:1] in ("", "A") and kind == "weight":
+    if layer.endswith(_BY_INPUT) and lora[:1] in ("", "A") and kind == "weight":
         return PartitionSpec(None, "model")
     return PartitionSpec()
 
