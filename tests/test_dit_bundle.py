@@ -117,7 +117,8 @@ def test_bad_requests(bundle, options, message):
         bundle(**{"labels": "fox"} | options)
 
 
-def test_it_needs_no_torch(folder, bundle, tmp_path):
+def test_it_needs_no_torch(folder, bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     program = f"""
 import sys
 sys.modules["torch"] = None

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
 import ditlab
 from small_flux import random_lora, small_flux
-from support import assert_near, seeded
+from support import assert_near, gap, seeded
 
 pytest.importorskip("torchax", reason="needs the jax extra")
 jax = pytest.importorskip("jax")
@@ -131,36 +132,30 @@ def test_bad_meshes(dev):
         ditlab.jaxport.to_jax(dev, mesh=jax.make_mesh((4,), ("x",)))
 
 
-def start_hosts(folder, out):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = [
-        sys.executable,
-        ditlab.data_path("scripts/flux_on_hosts.py"),
-        "a fox",
-        f"--model={folder}",
-    ]
-    shared = [
-        *script,
-        f"--coordinator={address}",
-        "--processes=2",
-        f"--out={out}",
-        "--size",
-        "32",
-        "32",
-    ]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [subprocess.Popen([*shared, f"--process={n}", "--timeout=120"], **pipes) for n in (0, 1)]
+# It joins as the script does, and needs no model, since it dies before it draws.
+PEER = """
+import sys, time, jax
+jax.distributed.initialize(sys.argv[1], 2, 1)
+jax.devices()
+time.sleep(600)
+"""
 
 
 @pytest.mark.slow
-def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path):
+def test_a_dead_peer_gives_a_message_and_not_a_hang(dev_folder, tmp_path, monkeypatch):
     """Notebook 09 runs the other two cases: both hosts finish, and one never starts."""
-    first, second = start_hosts(dev_folder, tmp_path / "a.png")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = [ditlab.data_path("scripts/flux_on_hosts.py"), "a fox", f"--model={dev_folder}"]
+    script += [f"--coordinator={address}", "--processes=2", "--process=0", "--timeout=120"]
+    script += [f"--out={tmp_path / 'a.png'}", "--size", "32", "32"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    first = subprocess.Popen([sys.executable, *script], **pipes)
+    second = subprocess.Popen([sys.executable, "-c", PEER, address])
     try:
-        while "of 2 devices" not in (line := second.stdout.readline()):
-            assert line, second.stderr.read()
+        while "of 2 devices" not in (line := first.stdout.readline()):
+            assert line, first.stderr.read()
         second.kill()
         _, errors = first.communicate(timeout=600)
     finally:
@@ -226,7 +221,6 @@ def test_an_altered_vae_is_not_given_to_the_rewritten_decoder():
     assert [*map(is_plain, (hooked, seamless, plain))] == [False, False, True]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Only .* is sharded")
 def test_an_unfused_lora_is_sharded_with_its_layers():
     pipe = small_flux("dev")
@@ -240,7 +234,24 @@ def test_an_unfused_lora_is_sharded_with_its_layers():
     assert weights[block + "to_v.lora_B.default_0.weight"].sharding.shard_shape((32, 2)) == (8, 2)
     assert weights[block + "to_q.weight"].sharding.shard_shape((32, 32)) == (8, 32)
     assert weights[block + "to_v.lora_A.default_0.weight"].is_fully_replicated
-    assert_same(sharded, pipe)
+
+
+@pytest.mark.slow
+def test_a_lora_goes_the_whole_way(dev, dev_folder, tmp_path):
+    trained, pipe = (ditlab.load_flux(dev_folder, device="cpu") for _ in range(2))
+    recipe = ditlab.training.Recipe(steps=4, batch_size=2, learning_rate=0.05, warmup_steps=0)
+    pictures = [Image.new("RGB", (32, 48), colour) for colour in ("red", "blue")]
+    lora = ditlab.training.train_lora(trained, pictures, "a star", recipe)
+    pipe.load_lora_weights(lora.save(tmp_path / "lora.safetensors"))
+
+    sharded = ditlab.jaxport.to_jax(pipe, mesh=mesh(1, 4))
+    assert sharded.sharded_share["transformer"] > 0.3
+    assert_same(sharded, trained)
+    assert_same(ditlab.flux.compile_for_sizes(pipe, (4, 16), backend="aot_eager"), trained)
+    bundle = ditlab.deploy.load(ditlab.jaxport.export(pipe, tmp_path / "bundle", sizes=[(32, 48)]))
+    call = {"height": 32, "width": 48, "num_inference_steps": 2}
+    plain, taught = (p("a fox", **call, generator=seeded()).images[0] for p in (dev, trained))
+    assert gap(bundle("a fox", steps=2)[0], taught) <= 1 and gap(plain, taught) > 10
 
 
 def test_what_stays_unsharded_is_reported():

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 import unicodedata
 import warnings
 from dataclasses import replace
@@ -15,7 +13,7 @@ import ditlab
 from ditlab import training
 from ditlab.training import _lora
 from small_flux import random_lora, small_flux
-from support import assert_near, needs_jax, seeded
+from support import assert_near, seeded
 
 RECIPE = training.Recipe(steps=4, batch_size=2, learning_rate=0.05, warmup_steps=0)
 PICTURES = [Image.new("RGB", (32, 48), colour) for colour in ("red", "blue")]
@@ -239,36 +237,3 @@ def test_captions_are_what_it_trains_on(load, folder):
         for given in [(pictures, None), (pictures.images, "a beetle"), (pictures.images, "b")]
     ]
     assert losses[0] == losses[1] != losses[2]
-
-
-WHOLE_WAY = """
-import sys
-import jax, numpy as np, torch
-import ditlab, ditlab.jaxport
-jax.config.update("jax_num_cpu_devices", 2)
-pipe = ditlab.load_flux(sys.argv[1], device="cpu")
-pipe.load_lora_weights("lora.safetensors")
-mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")).reshape(1, 2), ("data", "model"))
-sharded = ditlab.jaxport.to_jax(pipe, mesh=mesh)
-assert sharded.sharded_share["transformer"] > 0.3
-compiled = ditlab.flux.compile_for_sizes(pipe, (4, 16), backend="aot_eager")
-ways = {"sharded": sharded, "compiled": compiled}
-for name, way in ways.items():
-    call = {"height": 32, "width": 48, "num_inference_steps": 2}
-    way("a fox", **call, generator=torch.Generator().manual_seed(0)).images[0].save(name + ".png")
-bundle = ditlab.deploy.load(ditlab.jaxport.export(pipe, "bundle", sizes=[(32, 48)]))
-bundle("a fox", steps=2)[0].save("bundle.png")
-"""
-
-
-@needs_jax
-@pytest.mark.slow
-def test_a_lora_goes_the_whole_way(load, dev_folder, tmp_path):
-    pipe = load()
-    plain = np.asarray(pipe("a fox", **CALL, generator=seeded()).images[0], int)
-    training.train_lora(pipe, PICTURES, "a star", RECIPE).save(tmp_path / "lora.safetensors")
-    expected = np.asarray(pipe("a fox", **CALL, generator=seeded()).images[0], int)
-    assert np.abs(expected - plain).max() > 10
-    subprocess.run([sys.executable, "-c", WHOLE_WAY, dev_folder], cwd=tmp_path, check=True)
-    for way in ("compiled", "sharded", "bundle"):
-        assert np.abs(expected - Image.open(tmp_path / f"{way}.png")).max() <= 1, way

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -17,17 +18,23 @@ from PIL import Image
 import ditlab
 from ditlab import training
 
-flux, stop_at = sys.argv[1], int(sys.argv[2])
-rank = os.environ.get("RANK", "0")
-model = ditlab.load_dit(ditlab.data_path("reference/tiny.pt"), num_heads=4)
-latents = torch.randn(6, 4, *[model.config.sample_size] * 2, generator=torch.Generator())
-recipe = training.Recipe(steps=6, batch_size=4, warmup_steps=0)
-dit = training.train(model, latents, range(6), recipe, checkpoint="runs/dit.pt", stop_at=stop_at)
-pictures = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
-lora = training.train_lora(
-    ditlab.load_flux(flux), pictures, "a", recipe, checkpoint="runs/lora.pt", stop_at=stop_at
-)
-json.dump(dit.losses + lora.losses, open(f"losses-{rank}.json", "w"))
+def losses(flux, folder, stop_at):
+    model = ditlab.load_dit(ditlab.data_path("reference/tiny.pt"), num_heads=4, device="cpu")
+    latents = torch.randn(6, 4, *[model.config.sample_size] * 2, generator=torch.Generator())
+    recipe = training.Recipe(steps=6, batch_size=4, warmup_steps=0)
+    pictures = [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
+    dit = training.train(
+        model, latents, range(6), recipe, checkpoint=f"{folder}/dit.pt", stop_at=stop_at
+    )
+    pipe = ditlab.load_flux(flux, device="cpu")
+    lora = training.train_lora(
+        pipe, pictures, "a", recipe, checkpoint=f"{folder}/lora.pt", stop_at=stop_at
+    )
+    return dit.losses + lora.losses
+
+if __name__ == "__main__":
+    found = [losses(sys.argv[1], "runs", stop_at) for stop_at in (2, 4)]
+    json.dump(found, open(f"losses-{os.environ['RANK']}.json", "w"))
 """
 ENV = {"DITLAB_DEVICE": "cpu", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENV["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -38,35 +45,32 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def launch(folder, *command, **env):
-    folder.mkdir(exist_ok=True)
-    (folder / "train.py").write_text(PROGRAM)
-    options = {"cwd": folder, "env": os.environ | ENV | env, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, *command], text=True, **options)
+def launch(folder, *command):
+    """Return what the command wrote to stderr."""
+    options = {"cwd": folder, "env": os.environ | ENV, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.run([sys.executable, *command], timeout=600, **options)
+    assert process.returncode == 0, process.stderr
+    return process.stderr
 
 
-def finish(process):
-    errors = process.communicate(timeout=600)[1]
-    assert process.returncode == 0, errors
-
-
-def test_two_processes_give_one_processs_losses_and_resume(dev_folder, tmp_path):
-    one, two = tmp_path / "one", tmp_path / "two"
-    finish(launch(one, "train.py", dev_folder, "6"))
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    finish(launch(two, *torchrun, f"--master-port={free_port()}", "train.py", dev_folder, "3"))
-    assert len(json.loads((two / "losses-1.json").read_text())) == 6
-    # Its --cpu would start one process, and leave the others to MPI.
+def test_two_processes_give_one_processs_losses_and_resume(dev_folder, tmp_path, capsys):
+    """Two processes start a run and resume it, and then one finishes it."""
+    (tmp_path / "train.py").write_text(PROGRAM)
+    # It starts them through torchrun's code. Its --cpu would start one, and leave the rest to MPI.
     accelerate = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
     accelerate += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    finish(launch(two, *accelerate, "train.py", dev_folder, "6"))
-
-    expected = json.loads((one / "losses-0.json").read_text())
-    for rank in (0, 1):
-        found = json.loads((two / f"losses-{rank}.json").read_text())
-        assert found == pytest.approx(expected, rel=1e-3)
-    saved = sorted(file.name for file in (two / "runs").iterdir())
+    launch(tmp_path, *accelerate, "train.py", dev_folder)
+    saved = sorted(file.name for file in (tmp_path / "runs").iterdir())
     assert saved == ["dit.pt", "lora.lora.safetensors", "lora.pt"]
+
+    losses = runpy.run_path(str(tmp_path / "train.py"))["losses"]
+    alone = losses(dev_folder, tmp_path / "alone", 6)
+    for rank in (0, 1):
+        started, resumed = json.loads((tmp_path / f"losses-{rank}.json").read_text())
+        assert started == pytest.approx(alone[:2] + alone[6:8], rel=1e-3)
+        assert resumed == pytest.approx(alone[:4] + alone[6:10], rel=1e-3)
+    assert losses(dev_folder, tmp_path / "runs", 6) == pytest.approx(alone, rel=1e-3)
+    assert capsys.readouterr().out.count("from step 4.") == 2
 
 
 FAULTS = """
@@ -113,8 +117,7 @@ for fault, port in zip(["dies", "stalls", "shares a GPU"], sys.argv[1:]):
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_lost_peer_is_an_error_and_the_last_step_is_saved(tmp_path):
     """Without a launcher, which would end the other process by itself."""
-    process = launch(tmp_path, "-c", FAULTS, *(free_port() for _ in range(3)))
-    errors = process.communicate(timeout=600)[1]
+    errors = launch(tmp_path, "-c", FAULTS, *(free_port() for _ in range(3)))
     found = [json.loads(line) for line in errors.splitlines() if line.startswith('["')]
     assert [steps for _, steps in found] == [2, 2, 2], errors
     assert [text.startswith("Another process") for text, _ in found] == [True, True, False]
