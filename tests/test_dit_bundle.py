@@ -49,7 +49,7 @@ def bundle(folder):
         {"sampler": "ddpm", "seed": 3},
         {"sampler": "ddpm", "seed": [3, 4]},
         {"sampler": "euler"},
-        {"sampler": "dpm++", "timesteps": (900, 560, 290, 10), "guidance_interval": (300, 999)},
+        ditlab.fast.GATED_RECIPE,
         {"sampler": "heun", "steps": 4, "guidance_interval": (200, 800)},
     ],
 )
