@@ -219,8 +219,8 @@ def _check_no_picture_is_shared(classes: Classes) -> None:
 
 
 def _some(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    shown = sorted(names)
+    return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if len(shown) > 20 else "")
 
 
 # Pictures

@@ -175,8 +175,8 @@ def _differences(saved: Content, fresh: Content, data: Sequence[torch.Tensor]) -
     if old.get("class_names") != new.get("class_names"):
         yield "it has other classes"
     if (odd := old["shapes"] ^ new["shapes"]) or old.get("num_heads") != new.get("num_heads"):
-        key = min((key for key, _ in odd), default="num_heads")
-        yield f"its model has other sizes, weights or buffers, at {key}"
+        place = min((key for key, _ in odd), default="num_heads")
+        yield f"its model has other sizes, weights or buffers, at {place}"
         return
     if old["group_sizes"] != new["group_sizes"]:
         yield "its optimizers have other groups of weights"
