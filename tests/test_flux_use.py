@@ -63,7 +63,7 @@ def test_bad_arguments(mini_flux, bad):
     [
         ({"prompt": ""}, None),
         ({"prompt": ["A big FOX, at night.", ""]}, None),
-        ({"prompt": "a giraffe at night"}, "never learned 'giraffe'"),
+        ({"prompt": "a giraffe at night"}, "'giraffe'. It knows only these words: a, an, at, "),
         ({"prompt": "a fox", "prompt_2": "fox " * 30}, "cut short: T5 reads 20 of"),
         ({"prompt": "a fox", "height": 64}, "learned sides of 128 to 432"),
         ({"prompt": "a fox", "max_sequence_length": 64}, "max_sequence_length=20"),

@@ -79,8 +79,8 @@ def notice_words(settings: Settings, prompt: str) -> None:
     words = dict.fromkeys(re.findall(r"\w+", prompt.casefold()))
     if settings.words and (new := [word for word in words if word not in settings.words]):
         warn(
-            f"This model never learned {', '.join(map(repr, new[:8]))}. Its model card lists the "
-            "words it knows."
+            f"This model never learned {', '.join(map(repr, new[:8]))}. "
+            f"It knows only these words: {', '.join(settings.words)}."
         )
 
 
