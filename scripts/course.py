@@ -83,7 +83,7 @@ PARTS = {
     "From first principles": (
         Lesson("13_build_dit_and_flux", "Build the DiT and Flux",
                "write both models from plain modules, and read their attention",
-               (1,), "1", "VAE, T5-small", "a 48 GB GPU"),
+               (1,), "1", "T5-small", "a 48 GB GPU"),
         Lesson("14_flow_matching", "Flow matching",
                "derive flow matching and DDPM, and distil to a few steps",
                (13,), "2", "T5-small, a ResNet", "a 40 GB GPU"),
