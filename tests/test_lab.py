@@ -190,4 +190,6 @@ def test_the_site_reads_on_a_phone_with_no_network(page, tmp_path):
     assert graphs.evaluate_all("all => all.map(one => one.width / one.naturalWidth)") == [1] * 5
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     page.goto((tmp_path / "site/notebooks/01_sample_dit.html").as_uri())
+    grids = page.locator('.cell_output img[src$=".jpg"]')
+    assert min(grids.evaluate_all("all => all.map(grid => grid.width / grid.naturalWidth)")) > 0.85
     assert page.locator("math").count() > 5 and "\\sqrt" not in page.inner_text("article")

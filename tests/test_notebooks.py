@@ -158,7 +158,7 @@ def test_one_setting_gives_the_address_and_the_badge():
 @pytest.mark.mutation
 def test_nbval_fails_a_wrong_guidance_formula(tmp_path):
     notebook = read("01")
-    needed = ("ditlab.require(", "PROFILE =", "load_dit(", "def guided_noise", "def ddim")
+    needed = ("ditlab.require(", "PROFILE", "load_dit(", "def guided_noise", "def ddim")
     notebook.cells = [c for c in notebook.cells if any(piece in c.source for piece in needed)]
     done = nbval(notebook, tmp_path)
     assert done.returncode == 0, done.stdout
