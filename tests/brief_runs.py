@@ -60,10 +60,11 @@ FEWER = {
     },
     "07": {
         "steps=settings.steps": "steps=2",
-        "settings.steps if is_exact": "3 if is_exact",
+        "checked_steps = 10": "checked_steps = 3",
+        "repeats=25": "repeats=1",
         "generator=seeded()).images": "num_inference_steps=2, generator=seeded()).images",
     },
-    "08": {"call={}": 'call={"num_inference_steps": 2}'},
+    "08": {"call={}": 'call={"num_inference_steps": 2}', 'steps": 12': 'steps": 3'},
     "09": {},
     "10": {"steps=12": "steps=2"},
     "11": {

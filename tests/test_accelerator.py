@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 UNTIL = {"05": "import DiTTransformer2DModel", "07": "def graphs_for"}
 CHANGES = {
     "flux.check_compiler(device)": "",
-    'source = "mini" if ditlab.get_profile(PROFILE) == "mini" else FULL_MODEL': 'source = "mini"',
+    '("mini", "tiny") if is_mini else (FULL_MODEL, None)': '"mini", None',
     "fast.accelerate(model)": 'fast.accelerate(model, "fp32")',
     'ditlab.load_vae(device="cpu")': 'ditlab.load_vae("mse", device="cpu")',  # with the real layers
     '"width": 256, "depth": 6': '"width": 32, "depth": 2',

@@ -124,7 +124,7 @@ def test_notebook_09_fits_four_ways_and_not_two(flux):
         return total
 
     (page,) = TEXT_COPIES.glob("09*.md")
-    ways = int(re.search(r"is_mini else make_mesh\(data=1, model=(\d)", page.read_text("utf-8"))[1])
+    ways = int(re.search(r'is_mini else {"data": 1, "model": (\d)', page.read_text("utf-8"))[1])
     device = promise("09", "GPUs of N GB")
     assert manual()["09"][0] == pytest.approx(held(ways), abs=0.051)
     assert held(ways) + ACTIVATIONS_GB < JAX_POOL * device < device < held(2)
