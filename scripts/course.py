@@ -78,7 +78,7 @@ PARTS = {
                (8,), "1", "T5-small", "an 80 GB GPU"),
         Lesson("12_make_it_yours", "Make it yours",
                "add a subject, edit a picture, and deploy the result",
-               (7, 10), "7", "VAE, T5-small; a ResNet, 47 MB", "an 80 GB GPU"),
+               (7, 10), "6", "VAE, T5-small; a ResNet, 47 MB", "an 80 GB GPU"),
     ),
     "From first principles": (
         Lesson("13_build_dit_and_flux", "Build the DiT and Flux",

@@ -74,16 +74,16 @@ FEWER = {
     "12": {
         "STEPS = 0 ": "STEPS = 2 ",
         "learning_rate=4e-4": "learning_rate=0.05",  # so that two steps leave a mark
-        "else 512": "else 128",
-        "seeded(), **options": 'seeded(), **{"num_inference_steps": 2} | options',
-        '"strength": 0.9': '"strength": 0.9, "num_inference_steps": 2',
+        '"dev", 512': '"dev", 128',
+        "generator, **options": 'generator, **{"num_inference_steps": 2} | options',
+        '"strength": 0.8': '"strength": 0.8, "num_inference_steps": 2',
         '"steps": 10': '"steps": 2',
         '"steps": 20': '"steps": 2',
         "steps=20": "steps=2",
         "sample_size).images": "sample_size).images[:2]",
         "old_classes, 24": "old_classes, 1",
-        "steps=160, batch_size=6": "steps=1, batch_size=1",
-        '[NAME] * 3 + ["balloon", "pizza", "strawberry"]': "[NAME]",
+        "STEPS or 160, batch_size=6": "1, batch_size=1",
+        '"pizza", *old_animals], [2, 4, 5, 6]': "old_animals[0]], [2, 4]",
         "[0, 0.1, 0.2, 0.4, 0.6, 1]": "[0, 0, 0, 0.5, 0, 1]",
     },
     "13": {
