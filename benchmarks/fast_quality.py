@@ -29,16 +29,16 @@ from ditlab.quality import CalibratedGate, kid, psnr
 
 STEPS = len(GATED_RECIPE["timesteps"])
 EVEN = spaced(STEPS, 1)
-# Up to the gated recipe, each differs in one lever from the one before. The next three change one
+# Up to the gated recipe, each differs in one lever from the one before. The next four change one
 # lever of the gated recipe.
 RECIPES: dict[str, Mapping[str, Any]] = {
     "fewer steps": {"sampler": "ddpm", "timesteps": EVEN},
-    "no fresh noise": {"sampler": "ddim", "timesteps": EVEN},
-    "better solver": {"sampler": "adams", "timesteps": EVEN},
+    "better solver": {**GATED_RECIPE, "timesteps": EVEN},
     "GATED_RECIPE": GATED_RECIPE,
+    "no fresh noise": {**GATED_RECIPE, "sampler": "adams"},
     "guidance interval": {**GATED_RECIPE, "guidance_interval": (200, 800)},
     "block reuse": {**GATED_RECIPE, "reuse": True},
-    "six steps": {"sampler": "adams", "timesteps": spaced(6, 1.5)},
+    "seven steps": {**GATED_RECIPE, "timesteps": spaced(7, 1.5)},
     "RECIPE": RECIPE,
     "FASTER_RECIPE": FASTER_RECIPE,
 }
@@ -101,7 +101,7 @@ def judged(subject: Subject, references: list[torch.Tensor]) -> Iterator[Row]:
             fails = " ".join(gate.faults({"psnr": same}))
             yield {"name": f"VAE in {form}", "psnr": same, "fails": fails}
 
-    two_steps = {"sampler": "adams", "timesteps": spaced(2, 1.5)}
+    two_steps = {**GATED_RECIPE, "timesteps": spaced(2, 1.5)}
     yield row(BAD[0], passes(two_steps), subject.look(subject.draw(count, seed=SEED, **two_steps)))
     good, labels = subject.look(exact), subject.labels(count)
     first_of_class = [labels.index(label) for label in labels]

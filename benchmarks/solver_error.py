@@ -1,6 +1,7 @@
 """Compare solvers, and spacings of their timesteps, by their distance from a converged run.
 
-This is how a recipe is chosen. Its seed is not one of the quality gate's, which gives the verdict.
+This is how a recipe's solver and spacing are chosen, without fresh noise, so that runs can be
+compared. Its seed is not one of the quality gate's, which gives the verdict.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=COUNTS, default=[*COUNTS])
     parser.add_argument("--samplers", nargs="+", default=["ddim", "dpm++", "adams"])
-    parser.add_argument("--steps", type=int, default=len(fast.GATED_RECIPE["timesteps"]))
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--powers", nargs="+", type=float, default=[1, 1.5, 2])
     args = parser.parse_args()
 

@@ -110,6 +110,22 @@ def test_int8_neither_overflows_nor_minds_a_tokens_range(top):
 
 
 @x86
+def test_flux_gets_onednn_only_with_avx512_and_keeps_its_gradients(monkeypatch):
+    model = stock_tiny()
+    layer, x = model.proj_out_2, torch.randn(2, 5, model.proj_out_2.in_features)
+    expected = layer(x)
+    for vectors in ("AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=vectors: name)
+        _kernels.use_onednn(model)
+        with torch.no_grad():
+            graph = torch.export.export(layer, (x,)).graph
+            torch.testing.assert_close(layer(x), expected)
+        assert ("ditlab.linear" in str(graph)) == (vectors == "AVX512")
+    layer.requires_grad_()(x).sum().backward()
+    assert layer.weight.grad.any()
+
+
+@x86
 def test_prepacked_weights_are_freed_with_their_model(tiny):
     gc.collect()
     before, fast = len(_kernels._packed), quick(tiny, "int8")

@@ -231,14 +231,14 @@ def test_which_verdicts_stop_the_benchmark():
     assert surprises(table).name.tolist() == [*wrong]
 
 
-def test_the_gated_recipe_takes_18_passes(tiny):
+def test_the_gated_recipe_takes_20_passes(tiny):
     rows = []
     tiny.register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0])))
     for recipe in (fast.FASTER_RECIPE, fast.GATED_RECIPE):
         rows.clear()
         ditlab.sample_latents(tiny, 0, **recipe)
         assert sum(rows) == passes(recipe)
-    assert sum(rows) == 18 and [*fast.GATED_RECIPE["timesteps"]] == spaced(9, 1.5)
+    assert sum(rows) == 20 and [*fast.GATED_RECIPE["timesteps"]] == spaced(10, 1.5)
 
 
 def test_the_benchmark_reuses_blocks_as_notebook_04_does():

@@ -12,7 +12,7 @@ from ditlab.training import new_dit
 from support import EXPECTED, TINY, assert_near, random_vae, stock_tiny
 
 LABELS = [3, 0, 9, 5]
-SAMPLERS = ["ddpm", "ddim", "dpm++", "heun", "adams"]
+SAMPLERS = ["ddpm", "ddim", "dpm++", "heun", "adams", "adams-sde"]
 
 
 def record_calls(model):

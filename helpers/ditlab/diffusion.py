@@ -9,16 +9,16 @@ uses the guess to move x to the next level. Nothing here imports torch: an `Arra
 NumPy or JAX one, with the shape (n, channels, height, width) unless another is given.
 """
 
+import functools
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ditlab.common._checks import finite_number, one_of, whole_number
+from ditlab.common._checks import finite_number, one_of, warn, whole_number
 
 __all__ = [
     *("ALPHA_BARS", "Level", "alpha_sigma", "schedule", "noised", "target", "guide"),
@@ -83,18 +83,18 @@ def schedule(
     """
     sampler, is_velocity = one_of("sampler", sampler, SOLVERS), _is_velocity(prediction)
     if timesteps is not None:
-        timesteps = _checked(timesteps, steps, finite_number if is_velocity else whole_number)
+        starts = _checked(timesteps, steps, finite_number if is_velocity else whole_number)
     elif is_velocity:
-        timesteps = np.linspace(999, 0, whole_number("steps", steps, 1, TRAIN_STEPS) + 1)[:-1]
+        starts = np.linspace(999, 0, whole_number("steps", steps, 1, TRAIN_STEPS) + 1).tolist()
     else:
-        timesteps = official_timesteps(steps := whole_number("steps", steps, 2, TRAIN_STEPS))
+        starts = [*official_timesteps(steps := whole_number("steps", steps, 2, TRAIN_STEPS))]
         if sampler == "dpm++" and steps < TRAIN_STEPS:  # diffusers' spacing, which stops short of 0
-            timesteps = np.linspace(0, 999, steps + 1).round().astype(int)[:0:-1].tolist()
+            starts = np.linspace(0, 999, steps + 1).round().astype(int)[:0:-1].tolist()
     if is_velocity:
-        times = {round(float(t), 6): 1 - float(t) / 999 for t in (*timesteps, 0)}
+        times = {round(t, 6): 1 - t / 999 for t in (*starts, 0)}  # it ends at 0, listed or not
         return [Level(*alpha_sigma(prediction, time), t, time) for t, time in times.items()]
-    weights = np.transpose(alpha_sigma(prediction, np.array(timesteps))).tolist()
-    return [Level(a, s, t, t) for (a, s), t in zip(weights, timesteps, strict=True)] + [CLEAN]
+    weights = np.transpose(alpha_sigma(prediction, np.array(starts))).tolist()
+    return [Level(a, s, t, t) for (a, s), t in zip(weights, starts, strict=True)] + [CLEAN]
 
 
 def _checked(timesteps: Any, steps: int | None, number: Callable[..., float]) -> list[float]:
@@ -176,10 +176,9 @@ def guided_levels(levels: Sequence[Level], cfg_scale: float, interval: Any) -> s
     guided = {level for level in levels if cfg_scale != 1 and low <= level.timestep <= high}
     visited = [f"{level.timestep:.0f}" for level in levels[:-1]]
     if cfg_scale != 1 and visited and (high <= 1 or guided.isdisjoint(levels[:-1])):
-        warnings.warn(
+        warn(
             f"guidance_interval={interval} leaves guidance off: it is in timesteps, and this run "
-            f"visits {', '.join(visited[:2])}, ... {visited[-1]}.",
-            stacklevel=3,
+            f"visits {', '.join(visited[:2])}, ... {visited[-1]}."
         )
     return guided
 
@@ -225,18 +224,35 @@ def heun(x: Array, step: Step) -> Array:
     return x + (after.alpha - now.alpha) * denoised + (after.sigma - now.sigma) * noise
 
 
+def ddpm(x: Array, step: Step) -> Array:
+    """Replace part of the guessed noise by fresh noise (Ho, Jain and Abbeel, 2020).
+
+    The model may choose how much, between two variances (Nichol and Dhariwal, 2021).
+    """
+    now, after, guess = step.now, step.after, step.guess
+    if after.sigma == 0:
+        return guess.denoised
+    kept = _noise_kept(now, after)
+    mean = noised(guess.denoised, kept * guess.noise, after.alpha, after.sigma)
+    exponent = (guess.variance + 1) / 2
+    sigma = after.sigma * (now.sigma / after.sigma) ** exponent
+    return mean + sigma * (1 - kept**2) ** 0.5 * step.draw_noise()
+
+
 def dpm_solver(x: Array, step: Step) -> Array:
     """Extrapolate from the last two guesses: DPM-Solver++(2M) (Lu and others, 2022)."""
     if not step.previous or step.previous[-1][0].alpha == 0 or step.after.sigma == 0:
         return ddim(x, step)  # at either end, the log of alpha / sigma has no finite step
     seen = [*step.previous, (step.now, step.guess)]
-    return _towards(x, step, _midway(seen, step.after, lambda at: math.log(at.alpha / at.sigma)))
+    denoised = _midway(seen, step.after, lambda level: math.log(level.alpha / level.sigma))
+    return ddim(x, _guessing(denoised, x, step))
 
 
-def adams(x: Array, step: Step) -> Array:
-    """Extrapolate in timesteps, and first correct the step before: Adams' predictor-corrector.
+def adams(x: Array, step: Step, fresh_noise: bool = False) -> Array:
+    """Correct the step before, then extrapolate in timesteps: Adams' predictor-corrector.
 
-    The correction needs no model call, as in UniPC (Zhao and others, 2023).
+    The correction needs no model call, as in UniPC (Zhao and others, 2023). The step itself is
+    DDIM's, or with `fresh_noise` DDPM's.
     """
     now, timestep = step.now, operator.attrgetter("timestep")
     if step.after.sigma == 0:
@@ -244,8 +260,15 @@ def adams(x: Array, step: Step) -> Array:
     if step.previous:  # that step has a guess at both its ends by now, and their mean is better
         before, guess = step.previous[-1]
         miss = (guess.denoised + step.guess.denoised) / 2 - _midway(step.previous, now, timestep)
-        x = x + (now.alpha - now.sigma * before.alpha / before.sigma) * miss
-    return _towards(x, step, _midway([*step.previous, (now, step.guess)], step.after, timestep))
+        kept = _noise_kept(before, now) if fresh_noise else 1
+        x = x + (now.alpha - kept * now.sigma * before.alpha / before.sigma) * miss
+    denoised = _midway([*step.previous, (now, step.guess)], step.after, timestep)
+    return (ddpm if fresh_noise else ddim)(x, _guessing(denoised, x, step))
+
+
+def _noise_kept(now: Level, after: Level) -> float:
+    """Return the weight that DDPM's step leaves to the guessed noise."""
+    return now.alpha * after.sigma / (now.sigma * after.alpha)
 
 
 def _midway(seen: History, after: Level, position: Callable[[Level], float]) -> Array:
@@ -257,25 +280,10 @@ def _midway(seen: History, after: Level, position: Callable[[Level], float]) -> 
     return guess.denoised + (guess.denoised - earlier.denoised) * ratio / 2
 
 
-def _towards(x: Array, step: Step, denoised: Array) -> Array:
-    """Take DDIM's step, with another guess at the data."""
+def _guessing(denoised: Array, x: Array, step: Step) -> Step:
+    """Return the step with another guess at the data."""
     noise = (x - step.now.alpha * denoised) / step.now.sigma
-    return noised(denoised, noise, step.after.alpha, step.after.sigma)
-
-
-def ddpm(x: Array, step: Step) -> Array:
-    """Replace part of the guessed noise by fresh noise (Ho, Jain and Abbeel, 2020).
-
-    The model may choose how much, between two variances (Nichol and Dhariwal, 2021).
-    """
-    now, after, guess = step.now, step.after, step.guess
-    if after.sigma == 0:
-        return guess.denoised
-    kept = now.alpha * after.sigma / (now.sigma * after.alpha)  # of the guessed noise
-    mean = noised(guess.denoised, kept * guess.noise, after.alpha, after.sigma)
-    exponent = (guess.variance + 1) / 2
-    sigma = after.sigma * (now.sigma / after.sigma) ** exponent
-    return mean + sigma * (1 - kept**2) ** 0.5 * step.draw_noise()
+    return step._replace(guess=Guess(denoised, noise, variance=-1))
 
 
 SOLVERS: Mapping[str, Callable[[Array, Step], Array]] = {
@@ -285,6 +293,7 @@ SOLVERS: Mapping[str, Callable[[Array, Step], Array]] = {
     "euler": ddim,
     "heun": heun,
     "adams": adams,
+    "adams-sde": functools.partial(adams, fresh_noise=True),
 }
 
 

@@ -93,21 +93,24 @@ def decomposition(op: Any) -> Any:
 
 
 # Inductor 2.12 takes no prepacked weight as an input, so a compiled block is given a number
-# instead, and `_matmul` looks the weight up.
+# instead, and the op looks the weight up.
 _packed: weakref.WeakValueDictionary[int, "_Prepacked"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-@torch.library.custom_op("ditlab::prepacked", mutates_args=())
-def _matmul(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
+# Not torch.library.custom_op, whose checks take as long as a small matmul.
+torch.library.define("ditlab::prepacked", "(Tensor x, Tensor number, int width) -> Tensor")
+
+
+@torch.library.impl("ditlab::prepacked", "cpu")
+def _prepacked(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
     return _packed[int(number)].kernel(x)
 
 
-@_matmul.register_fake
+@torch.library.register_fake("ditlab::prepacked")
 def _(x: torch.Tensor, number: torch.Tensor, width: int) -> torch.Tensor:
-    return x.new_empty(
-        *x.shape[:-1], width, dtype=x.dtype if x.is_floating_point() else torch.float
-    )
+    dtype = x.dtype if x.is_floating_point() else torch.float32
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype)
 
 
 class Plain(torch.nn.Module):
@@ -138,7 +141,7 @@ class _Prepacked(torch.nn.Module):
         raise NotImplementedError
 
     def matmul(self, x: torch.Tensor) -> torch.Tensor:
-        return _matmul(x.to(self.dtype), self.number, len(self.bias))
+        return torch.ops.ditlab.prepacked(x.to(self.dtype), self.number, len(self.bias))
 
 
 class Packed(_Prepacked):
@@ -207,20 +210,25 @@ def linear_layer(form: str, weight: torch.Tensor, bias: torch.Tensor) -> Plain |
 
 
 # An op of our own, because Inductor 2.12 accepts oneDNN's only with frozen weights.
-@torch.library.custom_op("ditlab::linear", mutates_args=())
+torch.library.define("ditlab::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+
+
+@torch.library.impl("ditlab::linear", "cpu")
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-@_linear.register_fake
+@torch.library.register_fake("ditlab::linear")
 def _(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return x.new_empty(*x.shape[:-1], len(weight))
 
 
 class _Linear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        # For a single row, the call would cost more than it saves.
-        return super().forward(input) if input.ndim < 3 else _linear(input, self.weight, self.bias)
+        # For a single row, the op would cost more than it saves. And it has no gradient.
+        if input.ndim < 3 or torch.is_grad_enabled():
+            return super().forward(input)
+        return torch.ops.ditlab.linear(input, self.weight, self.bias)
 
 
 def use_onednn(model: ModelMixin) -> None:

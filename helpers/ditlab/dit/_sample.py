@@ -57,7 +57,7 @@ def sample_latents(
 
     Args:
         labels: class numbers or names: one, or a sequence, array or tensor of them.
-        sampler: "ddpm", "ddim", "dpm++", "euler", "heun" or "adams". Each works on every model.
+        sampler: "ddpm", "ddim", "dpm++", "euler", "heun", "adams" or "adams-sde", on any model.
         steps: the number of updates, from 2 to 1000, or from 1 for a velocity model.
         timesteps: where the steps begin, in place of `steps` even ones: falling from 999 towards 0.
         cfg_scale: the strength of guidance. 1 is none, and 0 ignores the label.
