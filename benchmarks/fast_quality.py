@@ -5,8 +5,8 @@ cache. With real weights:
 
     python benchmarks/fast_quality.py xl-256 --draw 100 --samples 500
 
-Choose a recipe with solver_error.py, whose seed is another. This script exits with an error if
-GATED_RECIPE fails in any precision, or if a bad set passes.
+solver_error.py compares solvers and spacings more cheaply. This script exits with an error if
+a bad set passes, or if GATED_RECIPE fails on a latent DiT in any precision.
 """
 
 import argparse
@@ -29,22 +29,25 @@ from ditlab.quality import CalibratedGate, kid, psnr
 
 STEPS = len(GATED_RECIPE["timesteps"])
 EVEN = spaced(STEPS, 1)
-# Up to the gated recipe, each differs in one lever from the one before. The next four change one
+# Up to the gated recipe, each differs in one lever from the one before. The next five change one
 # lever of the gated recipe.
 RECIPES: dict[str, Mapping[str, Any]] = {
     "fewer steps": {"sampler": "ddpm", "timesteps": EVEN},
-    "better solver": {**GATED_RECIPE, "timesteps": EVEN},
+    "no fresh noise": {"sampler": "ddim", "timesteps": EVEN},
+    "better solver": {"sampler": "adams", "timesteps": EVEN},
     "GATED_RECIPE": GATED_RECIPE,
-    "no fresh noise": {**GATED_RECIPE, "sampler": "adams"},
+    "fresh noise again": {**GATED_RECIPE, "sampler": "adams-sde"},
     "guidance interval": {**GATED_RECIPE, "guidance_interval": (200, 800)},
     "block reuse": {**GATED_RECIPE, "reuse": True},
-    "seven steps": {**GATED_RECIPE, "timesteps": spaced(7, 1.5)},
+    "six steps": {**GATED_RECIPE, "timesteps": spaced(6, 1.5)},
+    "nine steps": {**GATED_RECIPE, "timesteps": spaced(9, 1.5)},
     "RECIPE": RECIPE,
     "FASTER_RECIPE": FASTER_RECIPE,
 }
 BAD = ("two steps", "the wrong class", "one picture repeated", "one picture a class")
 REFERENCE_DRAWS, FRESH_DRAWS = 4, 20  # their seeds count from 0
-SEED = 100  # of every candidate
+SEED = 100  # of every candidate, so it has had a part in choosing among them
+VERDICT_SEEDS = (101, 102, 103)  # which have had none
 SAME_PICTURES = 16  # how many are compared by PSNR
 
 type Row = dict[str, Any]
@@ -90,6 +93,10 @@ def judged(subject: Subject, references: list[torch.Tensor]) -> Iterator[Row]:
     for name, recipe in RECIPES.items():
         yield row(name, passes(recipe), subject.look(subject.draw(count, seed=SEED, **recipe)))
 
+    for seed in VERDICT_SEEDS:
+        found = subject.look(subject.draw(count, seed=seed, **GATED_RECIPE))
+        yield row(f"seed {seed}", passes(GATED_RECIPE), found)
+
     exact = subject.draw(count, seed=SEED, **GATED_RECIPE)
     on_x86 = "fp32-packed" in (offered := forms(subject.model))
     for form in ["bf16-packed", "int8"] if on_x86 else offered[1:]:
@@ -111,9 +118,12 @@ def judged(subject: Subject, references: list[torch.Tensor]) -> Iterator[Row]:
 
 
 def surprises(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the bad sets that pass, and the gated recipe wherever it fails."""
+    """Return the bad sets that pass, and the gated recipe where it fails and should not."""
     is_bad, fails = table.name.isin(BAD), table.fails.fillna("") != ""
-    may_fail = table.name.isin({*RECIPES} - {"GATED_RECIPE"})
+    # The fashion DiT needs fresh noise: see docs/fast.md.
+    may_fail = table.name.isin({*RECIPES} - {"GATED_RECIPE"}) | (
+        table.model.eq("fashion") & ~is_bad
+    )
     return table[(is_bad != fails) & ~may_fail]
 
 

@@ -151,6 +151,24 @@ def test_adams_is_the_trapezoid_rule_after_a_linear_prediction(prediction):
     np.testing.assert_array_equal(steps[-1][1], steps[-1][2])
 
 
+@pytest.mark.parametrize("prediction", diffusion.PREDICTIONS)
+def test_in_20_steps_adams_sde_keeps_the_spread_that_ddpm_loses(prediction):
+    rng = np.random.default_rng(0)
+    levels = diffusion.schedule(prediction, "ddpm", None, np.linspace(999**0.5, 1, 20) ** 2 // 1)
+
+    def miss(sampler):
+        def model(x, level):  # with the smaller variance, as adams-sde has
+            return np.hstack([perfect_model(prediction)(x, level), np.full_like(x, -1)])
+
+        def draw():
+            return rng.normal(size=(50_000, 1))
+
+        options = {"prediction": prediction, "sampler": sampler, "draw_noise": draw}
+        return abs([*diffusion.sample(model, draw(), levels, **options)][-1][1].std() - STD)
+
+    assert miss("adams-sde") < miss("ddpm") / 3
+
+
 def test_uneven_timesteps_against_diffusers_dpm_solver():
     scheduler, timesteps = diffusers.DPMSolverMultistepScheduler(**BETAS), [900, 560, 290, 70, 10]
     scheduler.set_timesteps(timesteps=timesteps)

@@ -228,7 +228,7 @@ def test_which_verdicts_stop_the_benchmark():
     fine = {"official": None, "GATED_RECIPE": "", "RECIPE": "kid", "two steps": "kid", "int8": ""}
     wrong = {"GATED_RECIPE": "kid", "the wrong class": "", "VAE in bf16": "psnr"}
     table = pd.DataFrame([*fine.items(), *wrong.items()], columns=["name", "fails"])
-    assert surprises(table).name.tolist() == [*wrong]
+    assert surprises(table.assign(model="mini")).name.tolist() == [*wrong]
 
 
 def test_the_gated_recipe_takes_20_passes(tiny):

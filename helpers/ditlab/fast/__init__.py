@@ -8,9 +8,9 @@ from ditlab.common._kernels import linear_layer
 from ditlab.fast._choose import accelerate, forms
 
 GATED_RECIPE: Mapping[str, Any] = MappingProxyType(
-    {"sampler": "adams-sde", "timesteps": (999, 853, 715, 585, 464, 353, 253, 164, 89, 32)}
+    {"sampler": "adams", "timesteps": (999, 853, 715, 585, 464, 353, 253, 164, 89, 32)}
 )
-"""Arguments for `sample_latents`: 20 passes in place of 500, which pass the quality gate."""
+"""Arguments for `sample_latents`: 20 passes in place of 500, which pass the mini DiT's gate."""
 
 RECIPE: Mapping[str, Any] = MappingProxyType(
     {"sampler": "dpm++", "steps": 16, "guidance_interval": (200, 800)}
