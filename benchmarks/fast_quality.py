@@ -55,9 +55,11 @@ type Row = dict[str, Any]
 
 def passes(recipe: Mapping[str, Any]) -> int:
     """Return how often the DiT runs for one picture, in whole or in part."""
-    levels = diffusion.schedule("noise", *map(recipe.get, ("sampler", "steps", "timesteps")))[:-1]
+    levels = diffusion.schedule(
+        "noise", recipe["sampler"], recipe.get("steps"), recipe.get("timesteps")
+    )
     low, high = recipe.get("guidance_interval") or (0, 999)
-    return sum(1 + (low <= level.timestep <= high) for level in levels)
+    return sum(1 + (low <= level.timestep <= high) for level in levels[:-1])
 
 
 def fresh_passes(subject: Subject, draws: list[torch.Tensor]) -> int:
@@ -150,9 +152,11 @@ def main() -> None:
         check_calibration(subject, draws)
         references = [found for found in torch.cat(draws).split(samples) if len(found) == samples]
         if name == "mini":  # with these, notebook 04 runs the gate itself
-            kept = {"references": torch.stack(references), "examples": subject.examples}
-            kept = {key: found.half() for key, found in kept.items()}
-            kept["example_labels"] = torch.tensor(subject.example_labels)
+            kept = {
+                "references": torch.stack(references).half(),
+                "examples": torch.as_tensor(subject.examples).half(),
+                "example_labels": torch.tensor(subject.example_labels),
+            }
             save_file(kept, args.out / "gate_features.safetensors")
         for row in judged(subject, references):
             rows.append({"model": name, **row})

@@ -119,8 +119,8 @@ def subject_for(name: str, vae_name: str | None, draw: int) -> Subject:
     classes = model.config.num_embeds_ada_norm
     labels = [i * max(1, classes // draw) % classes for i in range(draw)]
     if name == "fashion":
-        pixels, named = fashion.load("train")
-        return Fashion(model, None, labels, _fashion_features(pixels), named.tolist())
+        pixels, numbers = fashion.load("train")
+        return Fashion(model, None, labels, _fashion_features(pixels), numbers.tolist())
     vae = ditlab.load_vae(vae_name or ("tiny" if name == "mini" else "ema"))
     if name == "mini":
         pictures, named = training_set(30)

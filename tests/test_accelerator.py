@@ -13,7 +13,7 @@ from support import ROOT, needs_ttnn
 pytestmark = pytest.mark.slow
 
 # Notebook: the text of the first cell that is left out, since it compiles or is for the CPU alone.
-UNTIL = {"05": "import DiTTransformer2DModel", "07": "def graphs_for"}
+UNTIL = {"04": "mini, mini_decoder", "05": "import DiTTransformer2DModel", "07": "def graphs_for"}
 CHANGES = {
     "flux.check_compiler(device)": "",
     '("mini", "tiny") if is_mini else (FULL_MODEL, None)': '"mini", None',

@@ -33,7 +33,7 @@ FAULTS = {
     ),
     "02": ("time_proj.downscale_freq_shift = 0", "time_proj.downscale_freq_shift = 0.5"),
     "03": ("labels = torch.where(dropped, null, labels)", "labels = labels.clone()"),
-    "04": ("lengths[i] / lengths[i - 1] / 2", "lengths[i] / lengths[i - 1]"),
+    "04": ("(times[i + 1] - t) / 2", "(times[i + 1] - t)"),
     "05": ("torch.as_tensor(latents) / scale", "latents / scale"),
     "06": ('"is_causal": False', '"is_causal": True'),
     "07": ("(sigmas[i + 1] - sigmas[i]) * velocity", "-velocity / steps"),

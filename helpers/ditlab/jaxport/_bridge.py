@@ -75,7 +75,8 @@ class _ConstantsToJax(TorchFunctionMode):
                 f"This module writes ({name}) into a tensor that it made on the CPU, which JAX "
                 "cannot follow. Make that tensor with device=x.device."
             )
-        args, kwargs = structure.unflatten([_moved(x) if _is_constant(x) else x for x in leaves])
+        moved = [_moved(leaf) if _is_constant(leaf) else leaf for leaf in leaves]
+        args, kwargs = jax.tree.unflatten(structure, moved)
         return func(*args, **kwargs)
 
 
