@@ -1,6 +1,6 @@
 """A DiT in the runtimes that a CPU user would otherwise pick. Each is optional:
 
-pip install openvino nncf onnxruntime onnx onnxscript
+pip install openvino "nncf>=3" onnxruntime onnx onnxscript
 """
 
 import importlib.util

@@ -47,7 +47,7 @@ PARTS = {
                (1,), "3", "VAE", "a GPU"),
         Lesson("04_fast_sampling", "Sample fast",
                "cut the time, and measure what that costs",
-               (1,), "3", "VAE", "a GPU"),
+               (1,), "3", "VAE; a ResNet, 47 MB", "a GPU"),
     ),
     "Tenstorrent": (
         Lesson("05_trace_with_ttnn", "Trace with ttnn",
