@@ -39,7 +39,6 @@ FEWER = {
     "04": {
         "labels = ditlab.class_ids(model, LABELS)": "labels = ditlab.class_ids(model, LABELS[:1])",
         "sample_latents(model, labels[-2:])": "sample_latents(model, labels, steps=2)",
-        'stored["references"].float()': 'stored["references"][:, :2].float()',
         "spaced(10)": "spaced(5)",
         "range(0, 24, 2)": "[0]",
         "range(0, 24, 3)": "[0]",
