@@ -100,7 +100,9 @@ def name_default_functions(*event: Any) -> tuple[str | None, str | None]:
 
 def write_mathml(writer: Any, node: Any) -> None:
     is_block = isinstance(node, nodes.math_block)
-    mathml = convert(node.astext(), display="block" if is_block else "inline")
+    # Without a mathematics font, a prime that is set as a superscript shrinks to a dot.
+    latex = node.astext().replace("'", "\\text{\N{PRIME}}")
+    mathml = convert(latex, display="block" if is_block else "inline")
     if "\\" in mathml:  # latex2mathml prints a command that it does not know
         logging.getLogger(__name__).warning("Cannot draw %s", node.astext(), location=node)
     writer.body.append(f'<div class="math">{mathml}</div>' if is_block else mathml)
