@@ -16,7 +16,8 @@ FEWER = {
         "steps=50": "steps=2",
         "(0, 10, 20, 30, 40, 49)": "(0, 0, 0, 1, 1, 1)",
         "(999, 888, 777, 666, 555, 444, 333, 222, 111, 0)": "(999, 0)",
-        "steps=10": "steps=2",
+        # A row at a time, as in the cell: random weights magnify any other rounding 150 times.
+        "steps=10": "steps=2, batch_size=1",
         "[subject] * 16, steps=20": "[subject] * 2, steps=2",
         "demo, steps=20": "demo[:2], steps=2",
         "(0, 1, 2, 6)": "(0, 1, 6)",
